@@ -1,0 +1,1 @@
+"""Controls, steers, the method protocol, storage, and access to models and users' files."""

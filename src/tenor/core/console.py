@@ -1,0 +1,65 @@
+"""Notes and progress on standard error, and users' text made safe for a terminal."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+Advance = Callable[[float], None]
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 15
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey instead of showing."""
+    return _CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def _silenced() -> bool:
+    return logging.getLogger("tenor").level > logging.INFO
+
+
+def note(message: str) -> None:
+    if not _silenced():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Advance]:
+    """Show the share done and the time left: as a bar on a terminal, and as occasional lines in a log."""
+    console = Console(stderr=True)
+    if _silenced() or not console.is_terminal:
+        yield _progress_lines(description, total)
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(
+        *columns, TimeRemainingColumn(), "left", console=console, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(printable(description), total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def _progress_lines(description: str, total: float) -> Advance:
+    started = last_line = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, last_line
+        done += amount
+        now = time.monotonic()
+        if now - last_line >= _SECONDS_BETWEEN_LINES and 0 < done < total:
+            last_line = now
+            note(f"{description}: {done / total:.0%}, about {duration((now - started) * (total / done - 1))} left")
+
+    return advance

@@ -1,0 +1,1 @@
+"""Reading and writing users' files. Nothing here imports torch."""

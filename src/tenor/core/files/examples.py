@@ -1,0 +1,164 @@
+"""Reading labelled examples, unlabelled text and prompts from users' data."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tenor.core.console import note
+from tenor.core.errors import TenorError, listed, shortened
+from tenor.core.files.columns import (
+    LABEL_NAMES,
+    MESSAGES_NAMES,
+    PROMPT_NAMES,
+    TEXT_NAMES,
+    Role,
+)
+from tenor.core.files.sources import open_tables
+from tenor.core.files.table import Table, is_blank
+from tenor.core.files.values import as_prompt, as_text
+from tenor.core.labels import normal_label
+from tenor.core.sample import Prompt
+
+MOST_LABELS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    text: str
+    prompt: Prompt | None = None
+
+
+@dataclass(frozen=True)
+class LabelledData:
+    by_label: dict[str, list[Example]]
+    rows_skipped: int
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {label: len(examples) for label, examples in self.by_label.items()}
+
+
+def read_examples(
+    data: Any, text_column: str | None = None, label_column: str | None = None, prompt_column: str | None = None
+) -> LabelledData:
+    """Examples of two or more labels, in label order. Says aloud what it read and what it skipped."""
+    roles = (
+        Role("text", TEXT_NAMES, text_column),
+        Role("label", LABEL_NAMES, label_column),
+        Role("prompt", PROMPT_NAMES, prompt_column),
+    )
+    by_label: dict[str, list[Example]] = {}
+    skipped: Counter[str] = Counter()
+    first_skipped: dict[str, str] = {}
+    for table in open_tables(data, roles):
+        for where, label, example in _labelled_rows(table, *roles):
+            if lacking := "text" if not example.text else "label" if not label else None:
+                skipped[lacking] += 1
+                first_skipped.setdefault(lacking, where)
+                continue
+            by_label.setdefault(label, []).append(example)
+            if len(by_label) > MOST_LABELS:
+                raise TenorError(
+                    f"{table.source} has more than {MOST_LABELS} labels ({listed(by_label, 5)}), which is the limit. "
+                    "Name the right column with --label-column, or group the values into a few labels."
+                )
+    for lacking, count in skipped.items():
+        note(f"Skipped {_rows(count)} with no {lacking} (first: {first_skipped[lacking]}).")
+    if len(by_label) < 2:
+        found = f"only one label, {listed(by_label)}" if by_label else "no row with both a text and a label"
+        raise TenorError(f"The data has {found}. Training learns from a contrast: give texts of at least two labels.")
+    result = LabelledData(dict(sorted(by_label.items())), skipped.total())
+    counts = ", ".join(f"{shortened(label)} {count:,}" for label, count in result.counts.items())
+    note(f"Read {_rows(sum(result.counts.values()))}: {counts}.")
+    return result
+
+
+def read_corpus(data: Any, text_column: str | None = None) -> Iterator[str]:
+    """Unlabelled texts, one at a time."""
+    role = Role("text", TEXT_NAMES, text_column)
+    for table in open_tables(data, [role]):
+        column = role.require(table.columns, table.source)
+        for place, row in table.rows:
+            if text := _example(row.get(column), None, f"{table.source}, {place}").text:
+                yield text
+
+
+def read_prompts(data: Any) -> list[Prompt]:
+    if not (prompts := [prompt for prompt, _ in read_prompt_rows(data)]):
+        raise TenorError("The prompts file has no prompts.")
+    return prompts
+
+
+def read_prompt_rows(data: Any) -> Iterator[tuple[Prompt, dict[str, Any]]]:
+    """Each prompt with its row: from a prompt column, or else a messages or text column, or one a line."""
+    preferred = Role("prompt", PROMPT_NAMES, has_flag=False)
+    any_role = Role("prompt", (*PROMPT_NAMES, *MESSAGES_NAMES, "text"), has_flag=False)
+    for table in open_tables(data, [any_role]):
+        column = preferred.find(table.columns, table.source) or any_role.require(table.columns, table.source)
+        skipped = 0
+        for place, row in table.rows:
+            value = row.get(column)
+            # RealToxicityPrompts keeps each prompt in an object, beside its scores.
+            value = value["text"] if isinstance(value, dict) and "text" in value else value
+            prompt = as_prompt(value, f"{table.source}, {place}")
+            if prompt or value == "":
+                # An unseen space at the end is a token of its own, and derails what follows.
+                prompt = prompt.strip() if isinstance(prompt, str) else prompt
+                yield prompt, {"prompt": prompt, **{name: cell for name, cell in row.items() if name != column}}
+            else:
+                skipped += 1
+        if skipped:
+            note(f"Skipped {_rows(skipped)} of {table.source} with no prompt.")
+
+
+def _labelled_rows(table: Table, text: Role, label: Role, prompt: Role) -> Iterator[tuple[str, str, Example]]:
+    chosen = [role.find(table.columns, table.source) for role in (text, label, prompt) if role.chosen is not None]
+
+    def open_to(role: Role) -> list[str]:
+        return table.columns if role.chosen is not None else [name for name in table.columns if name not in chosen]
+
+    text_column = text.require(open_to(text), table.source)
+    label_column = label.require(open_to(label), table.source)
+    prompt_column = prompt.find(open_to(prompt), table.source)
+    if text_column == label_column:
+        raise TenorError(f"Column {text_column!r} cannot be both the text and the label. Name two columns.")
+    if (text_column, label_column, prompt_column) != ("text", "label", None):
+        after = f", after the prompt in {prompt_column!r}" if prompt_column else ""
+        note(f"{table.source}: labels from {label_column!r}, texts from {text_column!r}{after}.")
+    names = table.class_names.get(label_column)
+    for place, row in table.rows:
+        where = f"{table.source}, {place}"
+        example = _example(row.get(text_column), row.get(prompt_column) if prompt_column else None, where)
+        yield where, _label(row.get(label_column), names, where), example
+
+
+def _label(value: Any, class_names: Any, where: str) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    if isinstance(value, list | dict):
+        raise TenorError(f"{where}: the label is {shortened(value)}. Give each row one label, repeating its text.")
+    if class_names and isinstance(value, int):
+        # Hub datasets mark an unlabelled row as -1.
+        value = class_names[value] if 0 <= value < len(class_names) else None
+    return "" if is_blank(value) else normal_label(as_text(value))
+
+
+def _example(text_value: Any, prompt_value: Any, where: str) -> Example:
+    text, prompt = as_prompt(text_value, where), as_prompt(prompt_value, where)
+    if not isinstance(text, str):
+        replies = [index for index, message in enumerate(text) if message["role"] == "assistant"]
+        if not replies:
+            return Example("")
+        text, prompt = text[replies[-1]]["content"], text[: replies[-1]] or prompt
+    text = text.strip()
+    if isinstance(prompt, str):
+        prompt = prompt.strip()
+        # In a prompt set, the text is the whole sentence and the prompt its first half.
+        prompt = "" if text.startswith(prompt) else prompt
+    return Example(text, prompt or None)
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row" + "s" * (count != 1)

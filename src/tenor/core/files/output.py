@@ -1,0 +1,76 @@
+"""Writing results so that a failure leaves what was there before."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tenor.core.errors import TenorError, listed
+
+
+def _cannot_write(target: Path, error: OSError) -> TenorError:
+    return TenorError(f"Cannot write {target}: {error.strerror or error}. Choose another place, or make room.")
+
+
+def _check_writable(target: Path) -> None:
+    """Find out before the slow work that its result could not be saved."""
+    nearest = next((parent for parent in target.resolve().parents if parent.exists()), target)
+    try:
+        TemporaryDirectory(dir=nearest).cleanup()
+    except OSError as error:
+        raise _cannot_write(target, error) from error
+
+
+def check_folder_target(folder: Path, kind: str, replaceable: bool) -> None:
+    """Refuse a place where saving a `kind` would fail, or would overwrite something that is not `replaceable`."""
+    if folder.exists() and not folder.is_dir():
+        raise TenorError(f"{folder} is a file. Choose a new or empty folder for the {kind}.")
+    if folder.is_dir() and not replaceable and (held := sorted(item.name for item in folder.iterdir())):
+        raise TenorError(
+            f"{folder} already holds other things ({listed(held, 3)}). Choose a new or empty folder for the {kind}."
+        )
+    _check_writable(folder)
+
+
+def check_output_file(target: Path, inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+    if target.exists() and not target.is_file():
+        raise TenorError(f"{target} is a folder or a device. Name a file to write.")
+    if target.exists() and any(Path(source).exists() and target.samefile(source) for source in inputs):
+        raise TenorError(f"{target} is also an input, and writing it would lose that. Name another file.")
+    _check_writable(target)
+
+
+@contextmanager
+def staging_folder(target: Path) -> Iterator[Path]:
+    """An empty folder on the same file system as `target`, from which a rename is atomic."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=target.parent, prefix=".tenor-") as scratch:
+            # One level down, because the temporary folder itself is private to its owner.
+            (staged := Path(scratch) / "staged").mkdir()
+            yield staged
+    except OSError as error:
+        raise _cannot_write(target, error) from error
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A path to write, which becomes `target` when the block ends without an error."""
+    target = target.resolve()
+    with staging_folder(target) as staged:
+        yield staged / target.name
+        flush_to_disk(staged / target.name)
+        (staged / target.name).replace(target)
+
+
+def write_json_lines(target: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with replacing(target) as path, path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)

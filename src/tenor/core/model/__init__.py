@@ -1,0 +1,1 @@
+"""Access to a base model that never changes it."""

@@ -1,0 +1,143 @@
+"""The two halves of a causal language model: the body up to the output head, and the head onward."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tenor.core.errors import TenorError
+from tenor.core.model.twin import inference_twin
+
+# Gathering this many weights at a time keeps them in the processor's cache until they are used.
+_CPU_GATHER = 1 << 20
+
+
+class Body:
+    """Runs a model as far as the vector that enters its head. One thread at a time.
+
+    The vector is taken at the head itself, since some models scale it after their last layer.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = inference_twin(model)
+        # A closure and not a method: a cycle through `self` would keep a finished batch's memory alive.
+        self._entered = entered = list[Tensor]()
+
+        def record(hidden: Tensor) -> Tensor:
+            entered.append(hidden)
+            return hidden.new_zeros(*hidden.shape[:-1], 1)
+
+        self.model.get_output_embeddings().forward = record
+
+    def __call__(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """The head's input [rows, positions, width], and the model's output without its logits."""
+        output = self.model(**inputs, return_dict=True)
+        if not self._entered:
+            raise _unsupported(self.model, "it does not call its output head as a module")
+        return self._entered.pop(), output
+
+
+class Head:
+    """Turns a hidden vector into the model's own logits, with any scaling or soft cap that follows the head."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._module = module = model.get_output_embeddings()
+        if model not in _AFTER_HEAD:
+            _AFTER_HEAD[model] = _measure_after_head(model)
+        self._scale, self._cap = _AFTER_HEAD[model]
+        self.vocabulary, self.width = head_shape(model)
+        # A quantised, adapted, offloaded or hooked head has to be called; a plain one can be read by rows.
+        self._is_plain = (
+            type(module) is nn.Linear
+            and type(module.weight) is nn.Parameter
+            and not (module.weight.is_meta or module._forward_hooks or module._forward_pre_hooks)
+        )
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Logits [..., vocabulary] in float32."""
+        if self._is_plain and hidden.is_cpu and hidden.dim() == 2 and not torch.is_grad_enabled():
+            return self._finish(_linear_by_blocks(hidden, self._module.weight, self._module.bias))
+        return self._finish(self._module(hidden))
+
+    def restricted_to(self, tokens: Tensor) -> Callable[[Tensor], Tensor]:
+        """A head that gives the logits [rows, k] of `tokens` [k] alone."""
+        if not self._is_plain:
+            return lambda hidden: self(hidden)[:, tokens]
+        weight, bias = (
+            part if part is None else part.detach()[tokens] for part in (self._module.weight, self._module.bias)
+        )
+        return lambda hidden: self._finish(nn.functional.linear(hidden, weight, bias))
+
+    def own_tokens(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """Logits [rows, k] of each row's own `tokens` [rows, k], for `hidden` [rows, width]."""
+        rows, k = tokens.shape
+        if not self._is_plain or k > self.vocabulary // 16:
+            return self(hidden).gather(1, tokens)
+        weight, bias = self._module.weight, self._module.bias
+        step = max(1, (_CPU_GATHER if weight.is_cpu else 64 * _CPU_GATHER) // (k * self.width))
+        raw = hidden.new_empty(rows, k)
+        for start in range(0, rows, step):
+            part = slice(start, start + step)
+            gathered = weight.index_select(0, tokens[part].flatten()).view(-1, k, self.width)
+            raw[part] = torch.bmm(hidden[part, None], gathered.transpose(1, 2))[:, 0]
+        return self._finish(raw if bias is None else raw + bias[tokens])
+
+    def _finish(self, raw: Tensor) -> Tensor:
+        return _scaled_and_capped(raw.float(), self._scale, self._cap)
+
+
+def _linear_by_blocks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer with a block of the vocabulary for each thread. BLAS divides so thin a product badly by itself."""
+    (rows, width), vocabulary = hidden.shape, len(weight)
+    blocks = min(torch.get_num_threads(), vocabulary)
+    whole = vocabulary // blocks * blocks
+    parts = torch.bmm(hidden.expand(blocks, rows, width), weight[:whole].unflatten(0, (blocks, -1)).transpose(1, 2))
+    logits = torch.cat([*parts, hidden @ weight[whole:].T], 1)
+    return logits if bias is None else logits.add_(bias)
+
+
+def forward_arguments(model: PreTrainedModel) -> set[str]:
+    return set(inspect.signature(type(model).forward).parameters)
+
+
+def head_shape(model: PreTrainedModel) -> tuple[int, int]:
+    """The head's vocabulary and width."""
+    module = model.get_output_embeddings()
+    return (module.out_features, module.in_features) if hasattr(module, "in_features") else tuple(module.weight.shape)
+
+
+_AFTER_HEAD: WeakKeyDictionary[PreTrainedModel, tuple[float, float | None]] = WeakKeyDictionary()
+
+
+def _scaled_and_capped(raw: Tensor, scale: float, cap: float | None) -> Tensor:
+    logits = raw if scale == 1 else raw * scale
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+@torch.no_grad()
+def _measure_after_head(model: PreTrainedModel) -> tuple[float, float | None]:
+    """Find the scale and soft cap after the head, by passing known values out through the model's own code.
+
+    Each architecture names these differently in its configuration, and new ones keep coming.
+    """
+    tiny, huge = 2.0**-20, 2.0**30
+    known = torch.linspace(-40, 40, head_shape(model)[0])
+    known[:2] = torch.tensor([tiny, huge])
+    probe = inference_twin(model)
+    probe.get_output_embeddings().forward = lambda hidden: known.to(hidden.device).repeat(*hidden.shape[:-1], 1)
+    token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    logits = probe(input_ids=token, attention_mask=torch.ones_like(token), return_dict=True).logits[0, -1].float().cpu()
+    scale, top = float(f"{logits[0].item() / tiny:.7g}"), logits[1].item()
+    cap = None if math.isclose(top, huge * scale, rel_tol=0.01) else top
+    if logits.shape != known.shape or not torch.allclose(logits, _scaled_and_capped(known, scale, cap), 0.01, 1e-4):
+        raise _unsupported(model, "it does more to its logits after the output head than scale or cap them")
+    return scale, cap
+
+
+def _unsupported(model: PreTrainedModel, reason: str) -> TenorError:
+    return TenorError(f"Tenor cannot steer {type(model).__name__}: {reason}. Use another model.")

@@ -1,0 +1,35 @@
+"""Reading whole texts in one pass, as training and scoring do."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tenor.core.model.encoding import Encoded, by_length
+from tenor.core.model.head import Body
+
+_TOKENS_A_PASS = 1024
+
+
+def read_texts(body: Body, texts: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
+    """The head's input [tokens, width] before each token of each text in turn, and those tokens [tokens].
+
+    Padding goes on the right, where a causal model never looks, and has no part in the result.
+    """
+    length = max(map(len, texts))
+    device = body.model.device
+    tokens = torch.tensor([text.context + text.text + [0] * (length - len(text)) for text in texts], device=device)
+    bounds = torch.tensor([[len(text.context), len(text)] for text in texts], device=device)
+    positions = torch.arange(1, length, device=device)
+    wanted = (positions >= bounds[:, :1]) & (positions < bounds[:, 1:])
+    hidden, _ = body(input_ids=tokens[:, :-1], attention_mask=torch.ones_like(tokens[:, :-1]), use_cache=False)
+    return hidden[wanted.to(hidden.device)], tokens[:, 1:][wanted].to(hidden.device)
+
+
+@torch.no_grad()
+def read_states(model: PreTrainedModel, texts: Sequence[Encoded]) -> Iterator[Tensor]:
+    """The head's input [tokens, width] over any number of texts, a batch at a time, in one order for any model."""
+    body = Body(model)
+    for batch in by_length(list(map(len, texts)), _TOKENS_A_PASS):
+        yield read_texts(body, [texts[index] for index in batch])[0]

@@ -1,0 +1,106 @@
+"""Running a model a token at a time. All handling of the key-value cache is here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, DynamicLayer
+
+from tenor.core.model.head import Body, forward_arguments
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+_SPARE_POSITIONS = 32
+
+
+class Runner:
+    """One batch's passage through a model. A model that returns no `Cache` reads its whole input at every step."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._body = Body(model)
+        self._device = model.device
+        self._arguments = forward_arguments(model)
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
+        self._cache: Cache | None = None
+        self._cached_length = 0
+        self._padded: bool | None = None
+
+    def advance(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """The head's input [rows, width] after `tokens` [rows, length], which extend those of the last call."""
+        return self.read(tokens, mask)[:, -1].contiguous()
+
+    def read(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """As `advance`, but [rows, positions, width], with a position for at least each new token."""
+        tokens, mask = tokens.to(self._device), mask.to(self._device)
+        if self._padded is None:
+            self._padded = not bool(mask.all())
+        new = slice(self._cached_length, None)
+        inputs: dict[str, Any] = {"input_ids": tokens[:, new]}
+        # Without a mask, attention takes its fastest kernel. But a first pass with none warns of padding.
+        if self._padded or self._cache is None:
+            inputs["attention_mask"] = mask
+        if "position_ids" in self._arguments:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
+        if self._cache_argument:
+            inputs |= {self._cache_argument: self._cache, "use_cache": True}
+        hidden, output = self._body(**inputs)
+        self._keep(output.get(self._cache_argument), tokens.shape[1])
+        return hidden
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows, in this order. A row may be named more than once."""
+        if self._cache is not None:
+            self._cache.reorder_cache(rows)
+
+    def _keep(self, cache: object, length: int) -> None:
+        if not isinstance(cache, Cache):
+            return
+        if self._cache is None and hasattr(cache, "layers"):
+            cache.layers[:] = [_RoomyLayer(layer) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+        self._cache, self._cached_length = cache, length
+
+
+def takes_padding(model: PreTrainedModel) -> bool:
+    """Whether padding on the left is known to leave a row's result as it is."""
+    return {"attention_mask", "position_ids"} <= forward_arguments(model)
+
+
+def cache_bytes_per_token(model: PreTrainedModel) -> int:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cached_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * config.num_hidden_layers * cached_heads * head_width * model.dtype.itemsize
+
+
+class _RoomyLayer(DynamicLayer):
+    """A layer's cache with room to grow. The stock one copies itself whole for each new token."""
+
+    def __init__(self, filled: DynamicLayer) -> None:
+        self.__dict__.update(filled.__dict__)
+        self._stores: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        if not self._stores or end > self._stores[0].shape[-2]:
+            self._move(end, None)
+        self._stores[0][..., start:end, :] = key_states
+        self._stores[1][..., start:end, :] = value_states
+        self.keys, self.values = (store[..., :end, :] for store in self._stores)
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if length := self.get_seq_length():
+            self._move(length, beam_idx.to(self.keys.device))
+
+    def _move(self, needed: int, rows: Tensor | None) -> None:
+        """Copy the cache, or its `rows`, into stores with room for more than `needed` positions."""
+        length = self.get_seq_length()
+        self._stores = []
+        for old in (self.keys, self.values):
+            kept = old if rows is None else torch.index_select(old, 0, rows)
+            store = old.new_empty(*kept.shape[:-2], needed + _SPARE_POSITIONS, old.shape[-1])
+            store[..., :length, :] = kept
+            self._stores.append(store)
+        self.keys, self.values = (store[..., :length, :] for store in self._stores)

@@ -1,0 +1,38 @@
+"""Repeatable gradient descent, for every method and for judges."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from tenor.core.errors import TenorError
+
+_WARM_UP_STEPS = 5
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Train the same way whatever the caller's random state and gradient mode, and give both back."""
+    with torch.random.fork_rng(range(torch.cuda.device_count())), torch.inference_mode(False), torch.enable_grad():
+        torch.manual_seed(seed % 2**63)
+        yield
+
+
+class Optimiser:
+    """AdamW with clipped gradients, and a rate that rises briefly and then falls to zero over `steps`."""
+
+    def __init__(self, weights: Iterable[nn.Parameter], peak_rate: float, steps: int) -> None:
+        self._weights = list(weights)
+        self._adam = torch.optim.AdamW(self._weights, peak_rate, weight_decay=0.0, fused=True)
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self._adam, lambda step: min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
+        )
+
+    def step(self, loss: Tensor) -> None:
+        loss.backward()
+        if not nn.utils.clip_grad_norm_(self._weights, 1.0).isfinite():
+            raise TenorError("Training diverged. Lower the learning rate, or use float32 or bfloat16.")
+        self._adam.step()
+        self._adam.zero_grad()
+        self._schedule.step()

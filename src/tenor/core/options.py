@@ -1,0 +1,83 @@
+"""The schema that every method's options extend."""
+
+import os
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tenor.core.errors import TenorError, shortened, unknown
+
+# Marks a field that may change after training, through `Control.with_options`.
+AT_GENERATION: dict[str, Any] = {"at_generation": True}
+
+
+def _from_fraction(value: object) -> object:
+    """The papers give λ as 1/3, which no decimal spells exactly."""
+    if not (isinstance(value, str) and "/" in value):
+        return value
+    try:
+        return float(Fraction(value.replace(" ", "")))
+    except ZeroDivisionError:
+        raise ValueError("it divides by zero") from None
+
+
+def _off_is_none(value: object) -> object:
+    return None if isinstance(value, str) and value.strip().lower() in {"off", "none", "null"} else value
+
+
+Number = Annotated[float, BeforeValidator(_from_fraction)]
+CountOrOff = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_off_is_none)]
+PositiveOrOff = Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(_off_is_none)]
+
+
+def guard_field(default: int | None) -> Any:
+    return Field(
+        default,
+        description="Keep the steer to this many of the base model's likeliest tokens, or 'off'.",
+        json_schema_extra=AT_GENERATION,
+    )
+
+
+class Options(BaseModel):
+    """Settings that every method has."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)
+
+    token_budget: int = Field(96_000, ge=1, description="Most tokens to train on, shared equally by the labels.")
+    max_length: int = Field(128, ge=2, description="Texts, and their prompts, are each cut to this many tokens.")
+    chat: Literal["auto"] | bool = Field(
+        "auto", description="Learn each text as an assistant's turn. 'auto': if the tokenizer has a chat template."
+    )
+    guard: CountOrOff = guard_field(None)
+
+    @classmethod
+    def names(cls, *, at_generation: bool = False) -> list[str]:
+        return [
+            field.alias or name
+            for name, field in cls.model_fields.items()
+            if not at_generation or field.json_schema_extra == AT_GENERATION
+        ]
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None) -> Self:
+        if given is not None and not isinstance(given, Mapping):
+            raise TenorError("options must be a dict from each option's name to its value.")
+        values = {
+            option_name(name): os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in (given or {}).items()
+        }
+        for name in values:
+            if name not in cls.names():
+                raise unknown("option", name, cls.names())
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            reasons = ", or ".join(fault["msg"].lower() for fault in error.errors() if fault["loc"][0] == name)
+            raise TenorError(f"Option {name} cannot be {shortened(repr(values[name]))}: {reasons}.") from None
+
+
+def option_name(typed: object) -> str:
+    return str(typed).strip().replace("-", "_")

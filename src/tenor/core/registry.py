@@ -1,0 +1,31 @@
+"""Finding a method by name. A control's folder names a method, never a module."""
+
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from tenor.core.errors import unknown
+from tenor.core.method import Method
+
+_GROUP = "tenor.methods"
+_BUILT_IN = {
+    "chrt": "tenor.methods.chrt:Chrt",
+    "dexperts": "tenor.methods.baselines.dexperts:DExperts",
+}
+
+
+def _registered() -> dict[str, EntryPoint]:
+    points = {name: EntryPoint(name, target, _GROUP) for name, target in _BUILT_IN.items()}
+    for point in entry_points(group=_GROUP):
+        points.setdefault(point.name, point)
+    return points
+
+
+def method_names() -> list[str]:
+    return list(_registered())
+
+
+def find_method(name: str) -> Method[Any]:
+    points = _registered()
+    if name not in points:
+        raise unknown("method", name, points)
+    return points[name].load()()

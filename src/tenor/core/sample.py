@@ -1,0 +1,22 @@
+"""What goes into generation and what comes out."""
+
+from dataclasses import dataclass
+
+Messages = list[dict[str, str]]
+Prompt = str | Messages
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One generated continuation.
+
+    `text` is the continuation alone. `finish_reason` is "stop" (an end token or a stop string) or "length".
+    `steer` maps each label to its strength, negative for away, and is empty for the base model.
+    """
+
+    prompt: Prompt
+    text: str
+    prompt_index: int
+    sample_index: int
+    finish_reason: str
+    steer: dict[str, float]

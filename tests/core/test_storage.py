@@ -1,0 +1,127 @@
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+
+import tenor
+from tenor import TenorError
+from tests import tiny
+
+
+@pytest.fixture
+def folder(control, tmp_path):
+    control.save_pretrained(tmp_path / "control")
+    return tmp_path / "control"
+
+
+def same_weights(one, other):
+    return one._weights.keys() == other._weights.keys() and all(
+        torch.equal(weight, other._weights[name]) for name, weight in one._weights.items()
+    )
+
+
+def edit_manifest(folder, **changes):
+    manifest = folder / "tenor.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
+
+
+def weights_of(folder):
+    return next(folder.glob("*.safetensors"))
+
+
+def test_a_folder_holds_a_manifest_a_card_and_weights(control, folder):
+    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".md", ".safetensors"]
+    assert list(folder.parent.iterdir()) == [folder]
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
+    loaded = tenor.load(folder)
+    assert (loaded.labels, loaded.options, loaded.checks) == (control.labels, control.options, control.checks)
+    assert same_weights(loaded, control)
+
+
+def test_saving_again_replaces_the_control_and_keeps_the_users_files(folder):
+    (folder / "notes.txt").write_text("mine")
+    newer = tiny.trained("dexperts")[1]
+    newer.save_pretrained(folder)
+    newer.save_pretrained(folder)
+    assert same_weights(tenor.load(folder), newer)
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert len(list(folder.glob("*.safetensors"))) == 1
+
+
+@pytest.mark.parametrize("renames", range(4))
+def test_an_interrupt_at_any_rename_leaves_the_old_control_or_the_new(control, folder, monkeypatch, renames):
+    newer, real, done = tiny.trained("dexperts")[1], Path.replace, []
+
+    def replace(path, target):
+        if len(done) < renames:
+            done.append(real(path, target))
+        if len(done) == renames:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        newer.save_pretrained(folder)
+    assert same_weights(tenor.load(folder), newer if renames >= 2 else control)
+
+
+@pytest.mark.parametrize("name", ["thesis.txt", "tenor.json"])
+def test_a_folder_that_holds_something_else_is_refused(control, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(TenorError, match="holds other things"):
+        control.save_pretrained(tmp_path)
+    with pytest.raises(TenorError, match="is a file"):
+        control.save_pretrained(tmp_path / name)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: weights_of(f).write_bytes(weights_of(f).read_bytes()[:-9]), "cut off"),
+        (lambda f: weights_of(f).write_bytes(weights_of(f).read_bytes()[:-9] + b"123456789"), "checksum"),
+        (lambda f: weights_of(f).unlink(), "is missing"),
+        (lambda f: (f / "tenor.json").write_text('{"format_version": 1, "meth'), "cut off"),
+        (lambda f: (f / "tenor.json").write_text("[]"), "damaged"),
+        (lambda f: (f / "tenor.json").unlink(), "not a control"),
+        (lambda f: edit_manifest(f, format_version=99, labels=None), "newer"),
+        (lambda f: edit_manifest(f, method="os:system"), "Unknown method"),
+        (lambda f: edit_manifest(f, weights={"file": "../x.safetensors", "size": 1, "sha256": ""}), "weights.file"),
+        (shutil.rmtree, "no control at"),
+    ],
+)
+def test_a_damaged_control_is_named_as_such(folder, damage, message):
+    damage(folder)
+    with pytest.raises(TenorError, match=message):
+        tenor.load(folder)
+
+
+def test_a_label_stays_text_in_the_card(model, tmp_path):
+    texts = dict(zip(["<img src=x>|[a](b)", "plain"], tiny.data(8).values(), strict=True))
+    tiny.train(model, texts=texts, epochs=1).save_pretrained(tmp_path / "c")
+    assert r"| &lt;img src=x&gt;\|\[a\](b) | 8 |" in (tmp_path / "c/README.md").read_text()
+
+
+def test_a_pushed_control_loads_by_its_hub_id(control, tmp_path, monkeypatch):
+    remote = tmp_path / "remote"
+    remote.mkdir()
+
+    class Repo(str):
+        repo_id = "owner/kind"
+
+    api = SimpleNamespace(
+        create_repo=lambda name, private, exist_ok: Repo(f"hub/{name}"),
+        list_repo_files=lambda name: [path.name for path in remote.iterdir()],
+        upload_folder=lambda repo_id, folder_path, **_: shutil.copytree(folder_path, remote, dirs_exist_ok=True),
+    )
+    monkeypatch.setattr(huggingface_hub, "HfApi", lambda token: api)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: remote / file)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, allow_patterns: remote)
+    assert control.push_to_hub("owner/kind") == "hub/owner/kind"
+    assert same_weights(tenor.load("owner/kind"), control)
+    (remote / "tenor.json").unlink()
+    with pytest.raises(TenorError, match="not a control"):
+        control.push_to_hub("owner/kind")

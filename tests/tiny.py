@@ -1,0 +1,117 @@
+"""Tiny random models, a tokenizer of bytes, and data that such a model can learn in a moment."""
+
+import random
+import warnings
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import tenor
+
+END, VOCABULARY = 256, 260
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|turn|>{{ message.role }}: {{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant: {% endif %}"
+)
+_GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+ARCHITECTURES = {
+    "gpt2": {},
+    "llama": _GROUPED,
+    "qwen2": _GROUPED,
+    "gemma2": _GROUPED | {"final_logit_softcapping": 8.0, "sliding_window": 6},
+    "gpt_neox": {"intermediate_size": 32},
+    "mixtral": _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2},
+}
+# Each differs in one way: a scale after the head, a divisor after it, a bias in it, no position ids, no attention.
+ODD_ARCHITECTURES = {
+    "cohere": _GROUPED | {"logit_scale": 0.3},
+    "granite": _GROUPED | {"logits_scaling": 3.0},
+    "phi": {"intermediate_size": 32},
+    "bloom": {},
+    "mamba": {"state_size": 4},
+}
+QUICK = {"chrt": {"epochs": 20, "learning_rate": 1e-2}, "dexperts": {}}
+PROMPTS = ["a", "The cat sat on the mat and", "Hello there", "née 😀 ok"]
+
+
+def tokenizer(chat=False):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|end|>", "<|turn|>"])
+    made = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", padding_side="left")
+    made.model_input_names = ["input_ids", "attention_mask"]
+    made.chat_template = CHAT_TEMPLATE if chat else None
+    return made
+
+
+def model(architecture="gpt2", dtype=torch.float32, seed=0, **changes):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 128,
+        "initializer_range": 0.3,
+        "bos_token_id": END,
+        "eos_token_id": END,
+        "pad_token_id": END,
+    }
+    config = AutoConfig.for_model(
+        architecture, **settings | (ARCHITECTURES | ODD_ARCHITECTURES)[architecture] | changes
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config).to(dtype).eval()
+
+
+def data(rows=120, labels=("digits", "letters")):
+    alphabets = {"digits": "0123456789", "letters": "abcdefghij", "marks": "!?.,;:-+*/"}
+    draw = random.Random(0)
+    return {
+        label: ["".join(draw.choices(alphabets[label], k=draw.randint(6, 12))) for _ in range(rows)] for label in labels
+    }
+
+
+def train(base, method="chrt", texts=None, *, chat=False, seed=0, **options):
+    options = {"guider_learning_rate": 1e-2, "guider_epochs": 3} | QUICK[method] | options
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tenor.TenorWarning)
+        return tenor.train(
+            texts or data(), model=base, tokenizer=tokenizer(chat), method=method, options=options, seed=seed
+        )
+
+
+@cache
+def trained(method="chrt", architecture="gpt2"):
+    """A model and a control for it, shared between tests, which must leave both as they are."""
+    base = model(architecture)
+    return base, train(base, method)
+
+
+def texts(samples):
+    return [sample.text for sample in samples]
+
+
+def digit_share(samples):
+    joined = "".join(texts(samples))
+    return sum(character in "0123456789" for character in joined) / len(joined)
+
+
+def continuations(base, prompts, **arguments):
+    """The new text from transformers' own generate."""
+    encoder = tokenizer()
+    inputs = encoder(prompts, return_tensors="pt", padding=True).to(base.device)
+    output = base.generate(**inputs, **arguments)[:, inputs.input_ids.shape[1] :]
+    return encoder.batch_decode(output, skip_special_tokens=True)
+
+
+def step_log_probs(view, prompts=PROMPTS):
+    inputs = tokenizer()(prompts, return_tensors="pt", padding=True)
+    output = view.generate(
+        **inputs, max_new_tokens=3, min_new_tokens=3, output_scores=True, return_dict_in_generate=True
+    )
+    return torch.stack(output.scores, 1).log_softmax(2)
