@@ -1,0 +1,1 @@
+"""The batched decoder, its sampler, and the adapter to `transformers`' own generation."""
