@@ -1,0 +1,1 @@
+"""The steering methods, and the parts that they share."""

@@ -1,0 +1,34 @@
+"""Setting what strength 1 means, by how far it moves the next token's distribution."""
+
+import torch
+from torch import Tensor
+
+from tenor.core.model.head import Head
+
+# In nats. Chosen on sentiment: it turns most texts, and with the guard it keeps the base model's perplexity.
+USUAL_DIVERGENCE = 0.55
+# The divergence is measured at this many places in the training text, over the base model's likeliest tokens.
+PLACES, _LIKELIEST_TOKENS = 2048, 200
+# A shift that would need more than this has learned nothing, and scaling it would only amplify noise.
+LARGEST_SCALE = 100.0
+
+
+def likeliest(head: Head, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """The highest logits [places, tokens] after `hidden` [places, width], and their tokens."""
+    found = [head(part).topk(min(_LIKELIEST_TOKENS, head.vocabulary)) for part in hidden.split(128)]
+    return torch.cat([top.values for top in found]), torch.cat([top.indices for top in found])
+
+
+def scale_for_divergence(logits: Tensor, shift: Tensor, nats: float) -> float:
+    """The s at which KL(softmax(logits + s·shift) ‖ softmax(logits)) averages `nats`.
+
+    `logits` is [places, tokens], and `shift` is that or [labels, places, tokens].
+    """
+    base = logits.log_softmax(-1)
+    low, high = 0.0, LARGEST_SCALE
+    for _ in range(24):
+        middle = (low + high) / 2
+        steered = (logits + middle * shift).log_softmax(-1)
+        divergence = (steered.exp() * (steered - base)).sum(-1).mean()
+        low, high = (middle, high) if divergence < nats else (low, middle)
+    return high

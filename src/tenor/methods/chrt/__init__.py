@@ -1,0 +1,51 @@
+"""CHRT (Kumar et al. 2023): a learned transformation of the vector that enters the output head."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tenor.core.errors import TenorError
+from tenor.core.method import HiddenSeam, Method, Trained, TrainingJob
+from tenor.core.model.head import head_shape
+from tenor.methods.chrt.fitting import fit_transformations
+from tenor.methods.chrt.options import ChrtOptions
+from tenor.methods.chrt.states import guided_states
+from tenor.methods.chrt.transformation import Transformation
+from tenor.methods.guiders import settle
+
+
+class Chrt(Method[ChrtOptions]):
+    summary = "A small learned transformation before the output head. Adds almost nothing to generation time."
+    options = ChrtOptions
+
+    def train(self, job: TrainingJob[ChrtOptions]) -> Trained[ChrtOptions]:
+        options = settle(job.options, job.model, job.texts)
+        transformations = fit_transformations(job.model, guided_states(job.model, job.texts, options), options)
+        settled = options.model_copy(update={"divergence": options.wanted_divergence})
+        return Trained(dict(transformations.cpu().state_dict()), settled)
+
+    def bind(self, trained: Trained[ChrtOptions], labels: int, model: PreTrainedModel) -> HiddenSeam:
+        options, width = trained.options, head_shape(model)[1]
+        # On the meta device, nothing is drawn from the caller's random generator.
+        with torch.device("meta"):
+            blank = [Transformation(width, options.blocks, options.kappa, options.dropout) for _ in range(labels)]
+        try:
+            nn.ModuleList(blank).load_state_dict(trained.weights, assign=True)
+        except RuntimeError as error:
+            raise TenorError(
+                "The control's weights do not match its tenor.json. Copy it again, or train it."
+            ) from error
+        return _Transformations(blank)
+
+
+class _Transformations(HiddenSeam):
+    def __init__(self, transformations: list[Transformation]) -> None:
+        self._transformations = [transformation.eval().requires_grad_(False) for transformation in transformations]
+
+    def shift(self, hidden: Tensor, label: int) -> Tensor:
+        transformation = self._transformations[label]
+        if transformation.mean.device != hidden.device:
+            # Only the head's input tells where the head is, in a model spread over devices.
+            with torch.inference_mode(False):
+                transformation.to(hidden.device)
+        return transformation.shift(hidden)

@@ -1,0 +1,1 @@
+"""What surrounds any method's training: choosing rows before it, and checking the control after it."""

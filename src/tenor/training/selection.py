@@ -1,0 +1,64 @@
+"""Choosing the rows to train on and to hold out, within the token budget."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tenor.core.errors import TenorError
+from tenor.core.files.examples import Example, LabelledData
+from tenor.core.manifest import DataSummary
+from tenor.core.model.encoding import Encoded
+
+_HELD_OUT_SHARE = 0.15
+_MOST_HELD_OUT = 200
+
+
+@dataclass(frozen=True)
+class Selection:
+    train: dict[str, list[Encoded]]
+    held_out: dict[str, list[Encoded]]
+    summary: DataSummary
+
+
+def select_rows(data: LabelledData, encode: Callable[[Example], Encoded], token_budget: int, seed: int) -> Selection:
+    """A random sample of each label. Only the chosen rows are tokenized, so a huge file costs no more than reading.
+
+    No text stands on both sides, or the closing check would reward learning it by heart.
+    """
+    share = max(1, token_budget // len(data.by_label))
+    shuffled = {label: random.Random(seed).sample(rows, len(rows)) for label, rows in data.by_label.items()}
+    # Held out for every label alike, so that the check's chance level is what it says.
+    fewest = min(len({example.text for example in rows}) for rows in shuffled.values())
+    wanted = min(int(fewest * _HELD_OUT_SHARE), _MOST_HELD_OUT // len(shuffled))
+    held_out = {label: _first_distinct(rows, wanted) for label, rows in shuffled.items()}
+    held_texts = {example.text for rows in held_out.values() for example in rows}
+    train: dict[str, list[Encoded]] = {}
+    for label, rows in shuffled.items():
+        train[label], tokens = [], 0
+        for example in rows:
+            if tokens >= share:
+                break
+            if example.text not in held_texts and (encoded := encode(example)).text:
+                train[label].append(encoded)
+                tokens += len(encoded)
+        if not train[label]:
+            raise TenorError(f"Label {label!r} has no text of its own to train on. Add more, and more varied, rows.")
+    held = {label: [text for text in map(encode, rows) if text.text] for label, rows in held_out.items()}
+    trained = [text for texts in train.values() for text in texts]
+    summary = DataSummary(
+        rows_skipped=data.rows_skipped,
+        rows_trained=len(trained),
+        rows_held_out=sum(map(len, held.values())),
+        tokens_trained=sum(map(len, trained)),
+        texts_cut=sum(text.was_cut for text in trained),
+    )
+    return Selection(train, held, summary)
+
+
+def _first_distinct(rows: list[Example], count: int) -> list[Example]:
+    found: dict[str, Example] = {}
+    for example in rows:
+        if len(found) == count:
+            break
+        found.setdefault(example.text, example)
+    return list(found.values())

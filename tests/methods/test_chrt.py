@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+import tenor
+from tenor.methods import guiders
+from tenor.methods.calibration import scale_for_divergence
+from tenor.methods.chrt import equations, states
+from tenor.methods.chrt.transformation import Transformation
+from tests import tiny
+
+
+def test_the_losses_equal_values_worked_out_by_hand():
+    transformed = torch.tensor([[0.0, 0.0], [0.0, 0.0]])
+    positive, negative = torch.tensor([[3.0, 4.0], [1.0, 0.0]]), torch.tensor([[0.0, 2.0], [0.0, 9.0]])
+    # (5 − 2 + 1) and max(1 − 9 + 1, 0), averaged.
+    contrastive = equations.contrastive_loss(transformed, positive, negative, margin=1)
+    preservation = equations.preservation_loss(transformed, positive)
+    assert (contrastive, preservation) == (2, (9 + 16 + 1 + 0) / 4)
+    assert equations.joint_loss(preservation, contrastive, 1 / 3) == pytest.approx(6.5 / 3 + 4 / 3)
+
+
+def test_the_negative_state_is_the_mean_of_the_other_guiders():
+    positive, negative = equations.contrast_pair(torch.tensor([[[1.0], [10.0], [5.0]]]), label=1)
+    assert (positive.item(), negative.item()) == (10, 3)
+
+
+def test_the_transformation_starts_as_the_identity_and_has_the_asked_shape():
+    transformation, hidden = Transformation(8, blocks=3, kappa=2, dropout=0.1), torch.randn(4, 8)
+    assert torch.equal(transformation(hidden), hidden)
+    assert [block[0].weight.shape for block in transformation.blocks] == [(16, 8)] * 3
+
+
+@torch.no_grad()
+def test_strengths_that_sum_to_one_are_equation_4(model):
+    first, second = (tiny.train(model, divergence="off", seed=seed) for seed in (0, 1))
+    tokens = torch.arange(8).view(1, 8)
+    hidden = model.transformer(tokens).last_hidden_state
+    mixed = 0.7 * first._seam(model)._transformations[0](hidden) + 0.3 * second._seam(model)._transformations[1](hidden)
+    view = tenor.apply(model, 0.7 * first.toward("digits") + 0.3 * second.toward("letters"))
+    torch.testing.assert_close(view(tokens).logits, model.lm_head(mixed))
+
+
+def test_the_scale_meets_the_asked_divergence():
+    # softmax([ln 3, 0]) is (3/4, 1/4), whose divergence from (1/2, 1/2) is 0.130812.
+    scale = scale_for_divergence(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]), 0.130812)
+    assert scale == pytest.approx(1.098612, abs=1e-3)
+
+
+def test_a_larger_lambda_preserves_more(model):
+    moved = [tiny.train(model, **{"lambda": weight}).checks["divergence"] for weight in ("1/3", 0.9)]
+    assert moved[0] > 2 * moved[1]
+
+
+def test_states_that_spill_to_disk_give_the_same_control(model, control, monkeypatch):
+    monkeypatch.setattr(states, "MOST_BYTES_IN_MEMORY", 0)
+    torch.testing.assert_close(tiny.train(model)._weights, control._weights, atol=0, rtol=0)
+
+
+def test_a_large_model_gets_lora_unless_the_user_says(model, control, monkeypatch):
+    monkeypatch.setattr(guiders, "_MOST_WEIGHTS_FOR_FULL", 10)
+    chosen = [tiny.train(model, epochs=1, guider=asked).options["guider"] for asked in ("auto", "full")]
+    assert [control.options["guider"], *chosen] == ["full", "lora", "full"]
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_a_guiders_head_is_frozen(architecture):
+    model, control = tiny.trained("dexperts", architecture)
+    for guider in control._seam(model).helpers:
+        assert torch.equal(guider.lm_head.weight, model.lm_head.weight)
+        assert not torch.equal(*(torch.cat([p.flatten() for p in each.parameters()]) for each in (guider, model)))

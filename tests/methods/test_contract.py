@@ -1,0 +1,144 @@
+"""What every method must do, on every kind of model."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tenor
+from tenor.core.registry import method_names
+from tests import tiny
+from tests.saved_controls import SAVED, behaviour
+from tests.tiny import PROMPTS, continuations, step_log_probs, texts
+
+pytestmark = pytest.mark.parametrize("method", method_names())
+DEVICES = [
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
+]
+
+
+def assert_steers(model, control):
+    # A random model finds few digits likely, so a truncation would leave the steer none to choose.
+    control = control.with_options(guard=None, **control._method.untruncated)
+    toward, away = (
+        tiny.digit_share(tenor.generate(model, tiny.tokenizer(), PROMPTS, steer, n=12, seed=0, max_new_tokens=12))
+        for steer in (control.toward("digits", 2), control.away_from("digits", 2))
+    )
+    assert toward > 2 * away + 0.03
+
+
+@pytest.mark.parametrize("guider", ["full", "lora"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_it_steers_and_leaves_the_base_model_bit_identical(method, architecture, dtype, guider):
+    model, untouched = tiny.model(architecture, dtype), tiny.model(architecture, dtype)
+    control = tiny.train(model, method, guider=guider, guider_learning_rate=3e-2)
+    assert_steers(model, control)
+    assert continuations(tenor.apply(model, control.toward("digits", 2)), PROMPTS, max_new_tokens=6) != continuations(
+        model, PROMPTS, max_new_tokens=6
+    )
+    torch.testing.assert_close(model.state_dict(), untouched.state_dict(), atol=0, rtol=0)
+    assert str(model) == str(untouched)
+    assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+class TestOnEveryArchitecture:
+    def test_strength_zero_is_the_base_model(self, method, architecture, tokenizer):
+        model, control = tiny.trained(method, architecture)
+        zero = control.toward("digits", 0)
+        assert torch.equal(step_log_probs(tenor.apply(model, zero)), step_log_probs(model))
+        assert tenor.generate(model, tokenizer, PROMPTS, zero, seed=0) == tenor.generate(
+            model, tokenizer, PROMPTS, seed=0
+        )
+
+    def test_a_faint_steer_is_near_the_base_model(self, method, architecture):
+        model, control = tiny.trained(method, architecture)
+        faint = control.with_options(**control._method.untruncated).toward("digits", 1e-6)
+        found = step_log_probs(tenor.apply(model, faint, guard=None))
+        torch.testing.assert_close(found, step_log_probs(model), atol=1e-3, rtol=0)
+
+    def test_a_padded_batch_equals_single_prompts(self, method, architecture, tokenizer):
+        model, control = tiny.trained(method, architecture)
+        steers = [control.toward("digits"), control.toward("letters", 0.5), None, control.away_from("letters")]
+        arguments = {"n": 3, "seed": 0, "max_new_tokens": 10, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.2}
+        alone = [tenor.generate(model, tokenizer, *pair, **arguments) for pair in zip(PROMPTS, steers, strict=True)]
+        together = tenor.generate(model, tokenizer, PROMPTS, steers, **arguments)
+        assert texts(together) == [text for samples in alone for text in texts(samples)]
+
+    @pytest.mark.parametrize("guard", [None, 12])
+    def test_apply_and_generate_agree_under_a_repetition_penalty(self, method, architecture, tokenizer, guard):
+        model, control = tiny.trained(method, architecture)
+        arguments = {"max_new_tokens": 12, "min_new_tokens": 12, "repetition_penalty": 1.5, "do_sample": False}
+        view = tenor.apply(model, control.toward("digits"), guard=guard)
+        samples = tenor.generate(model, tokenizer, PROMPTS, control.toward("digits"), guard=guard, **arguments)
+        assert texts(samples) == [continuations(view, [prompt], **arguments)[0] for prompt in PROMPTS]
+
+
+def test_sampling_through_apply_and_generate_has_one_distribution(method, tokenizer):
+    model, control = tiny.trained(method)
+    steer, arguments = control.toward("digits"), {"max_new_tokens": 1, "top_p": 0.8, "repetition_penalty": 1.5}
+    torch.manual_seed(0)
+    viewed = continuations(tenor.apply(model, steer), ["12"], do_sample=True, num_return_sequences=3000, **arguments)
+    decoded = texts(tenor.generate(model, tokenizer, "12", steer, n=3000, seed=0, **arguments))
+    assert sum(abs(viewed.count(text) - decoded.count(text)) for text in {*viewed, *decoded}) / 6000 < 0.07
+
+
+def test_it_mixes_with_another_method_in_any_order(method, tokenizer):
+    model, control = tiny.trained(method)
+    one, other = control.toward("digits", 0.7), tiny.trained("chrt")[1].with_options(guard=40).toward("letters", 0.4)
+    arguments = {"max_new_tokens": 10, "do_sample": False, "repetition_penalty": 1.2}
+    mixed = texts(tenor.generate(model, tokenizer, "ab", one + other, **arguments))
+    assert mixed == continuations(tenor.apply(model, other + one), ["ab"], **arguments)
+
+
+def test_the_same_seed_gives_the_same_control(method):
+    model, control = tiny.trained(method)
+    state = torch.manual_seed(123).get_state()
+    with torch.no_grad():
+        again = tiny.train(model, method)
+    torch.testing.assert_close(again._weights, control._weights, atol=0, rtol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    reseeded = tiny.train(model, method, seed=1)._weights
+    assert not all(torch.equal(weight, reseeded[name]) for name, weight in control._weights.items())
+
+
+def test_three_labels_each_get_their_own_text(method, tokenizer):
+    model = tiny.model("llama")
+    control = tiny.train(model, method, tiny.data(labels=("digits", "letters", "marks")))
+    shares = [
+        tiny.digit_share(tenor.generate(model, tokenizer, PROMPTS, control.toward(label, 2), n=8, seed=0))
+        for label in control.labels
+    ]
+    assert shares[0] > 2 * max(shares[1:]) and control.checks["passed"]
+
+
+def test_a_saved_control_gives_the_same_text_in_a_fresh_process(method, model_folder, tokenizer, tmp_path):
+    control = tiny.train(model_folder, method, guider="lora")
+    control.save_pretrained(tmp_path / "c")
+    command = ["generate", "ab", "--control", tmp_path / "c", "--toward", "digits", "--seed", "1", "--device", "cpu"]
+    subprocess.run([sys.executable, "-m", "tenor", *command, "-o", tmp_path / "out.jsonl"], check=True)
+    [expected] = tenor.generate(tiny.model(), tokenizer, "ab", control.toward("digits"), seed=1)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == expected.text
+
+
+def test_controls_saved_by_every_release_still_steer_the_same(method):
+    folders = sorted(SAVED.glob(f"format-*/{method}-*"))
+    assert folders
+    for folder in folders:
+        expected = torch.tensor(json.loads((folder / "expected.json").read_text()))
+        torch.testing.assert_close(behaviour(tenor.load(folder)), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_trains_and_steers_on_an_accelerator(method, device):
+    model = tiny.model("llama").to(device)
+    control = tiny.train(model, method)
+    assert_steers(model, control)
+    greedy = texts(
+        tenor.generate(model, tiny.tokenizer(), "ab", control.toward("digits"), do_sample=False, max_new_tokens=8)
+    )
+    assert greedy == continuations(tenor.apply(model, control.toward("digits")), ["ab"], max_new_tokens=8)
