@@ -1,0 +1,1 @@
+"""The commands behind every figure in the docs. Run each as `python -m benchmarks.NAME --help`."""

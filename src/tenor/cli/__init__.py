@@ -1,0 +1,61 @@
+"""The `tenor` command. Each subcommand imports torch only once it needs it."""
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from tenor import __version__
+from tenor.cli.demo import demo
+from tenor.cli.describe import inspect, methods
+from tenor.cli.generate import generate
+from tenor.cli.train import train
+from tenor.core.console import printable
+from tenor.core.errors import TenorError, TenorWarning
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo, train, generate, inspect, methods):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tenor {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Steer a Hugging Face language model toward any label in your own file, without changing the model."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # The libraries' own chatter would bury Tenor's messages. Their download bars stay on a terminal.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", TenorWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="tenor")
+        except TenorError as error:
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
+            sys.exit(2)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    print(f"Warning: {printable(str(message))}", file=sys.stderr)

@@ -1,0 +1,45 @@
+"""`tenor demo`."""
+
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import tenor
+from tenor.cli import flags
+from tenor.cli.show import show_side_by_side
+from tenor.core.console import note
+from tenor.core.storage import check_target
+
+_PROMPTS = ["The new restaurant on our street is", "I finished the book last night and", "Our trip to the coast was"]
+
+
+def demo(
+    model: Annotated[str, Option(metavar="M", help="The model to steer.")] = "distilbert/distilgpt2",
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Keep the control here.")] = None,
+    seed: flags.Seed = 0,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+) -> None:
+    """Train a small sentiment control, and show the difference that it makes."""
+    if output:
+        check_target(output.expanduser())
+    note(f"Training a sentiment control for {model}, from the model-written sentences that ship with Tenor.")
+
+    from tenor.cli.steers import load_base, uses_chat
+
+    base, tokenizer = load_base([], model, device, dtype)
+    with as_file(files("tenor") / "demo_data") as folder:
+        control = tenor.train(folder, model=base, tokenizer=tokenizer, seed=seed)
+    if output:
+        control.save_pretrained(output)
+    chat = uses_chat([control], None)
+    columns = [
+        tenor.generate(
+            base, tokenizer, _PROMPTS, steer, seed=seed, chat=chat, max_new_tokens=25, top_p=0.8, repetition_penalty=1.2
+        )
+        for steer in (None, control.toward("positive"), control.toward("negative"))
+    ]
+    show_side_by_side(columns, chat)
+    note(f"Next, with your own file: tenor train reviews.csv --model {model} -o my-control")

@@ -1,0 +1,67 @@
+"""Flags that mean the same in every command."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tenor.core.errors import TenorError
+
+Data = Annotated[
+    list[str],
+    Argument(
+        metavar="DATA...", help="CSV, TSV, JSON, JSON Lines, Parquet, Excel, text files, a folder or a Hub dataset."
+    ),
+]
+TextColumn = Annotated[str | None, Option(metavar="C", help="The column of texts, if it has no usual name.")]
+LabelColumn = Annotated[str | None, Option(metavar="C", help="The column of labels, if it has no usual name.")]
+Device = Annotated[str, Option(metavar="D", help="cpu, cuda, mps, or auto for the best at hand.")]
+Dtype = Annotated[str, Option(metavar="T", help="float32, bfloat16, float16, or auto for the best at hand.")]
+Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same result.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="One of the method's options: see `tenor methods NAME`. Repeatable."),
+]
+
+Controls = Annotated[
+    list[str] | None, Option("--control", metavar="DIR", help="A control's folder or Hub id. Repeatable.")
+]
+Toward = Annotated[
+    list[str] | None, Option(metavar="LABEL[=STRENGTH]", help="Steer toward a label, by default at 1. Repeatable.")
+]
+AwayFrom = Annotated[list[str] | None, Option(metavar="LABEL[=STRENGTH]", help="Steer away from a label. Repeatable.")]
+Model = Annotated[str | None, Option(metavar="M", help="A Hub id or a folder. By default, the control's own model.")]
+SamplesAPrompt = Annotated[int, Option("-n", metavar="N", min=1, help="Samples for each prompt.")]
+MaxNewTokens = Annotated[int | None, Option(metavar="N", help="The longest continuation. Unset: the model's, or 50.")]
+MinNewTokens = Annotated[int | None, Option(metavar="N", help="The shortest continuation.")]
+Temperature = Annotated[float | None, Option(metavar="T", help="0 is greedy.")]
+TopK = Annotated[int | None, Option(metavar="K", help="0 turns top-k off. Unset: the model's, or 50.")]
+TopP = Annotated[float | None, Option(metavar="P", help="Nucleus sampling. 1 turns it off.")]
+RepetitionPenalty = Annotated[float | None, Option(metavar="R", help="Above 1, used tokens become less likely.")]
+Guard = Annotated[str, Option(metavar="auto|off|K", help="Keep the steer to the base model's K likeliest tokens.")]
+Chat = Annotated[
+    bool | None, Option("--chat/--no-chat", help="Use the chat template. Unset: if the control trained with it.")
+]
+
+
+def parse_pairs(pairs: list[str] | None, usage: str) -> dict[str, str]:
+    parsed = {}
+    for pair in pairs or []:
+        name, equals, value = pair.partition("=")
+        if not equals or not name.strip():
+            raise TenorError(f"{usage}, not {pair!r}.")
+        parsed[name.strip()] = value.strip()
+    return parsed
+
+
+def parse_settings(settings: list[str] | None) -> dict[str, str]:
+    return parse_pairs(settings, "--set takes NAME=VALUE for an option in `tenor methods METHOD`")
+
+
+def parse_guard(guard: str) -> Any:
+    word = guard.strip().lower()
+    if word in ("auto", "off"):
+        return None if word == "off" else word
+    if not word.isdecimal() or int(word) < 1:
+        raise TenorError(f"--guard takes auto, off or a number of tokens such as 200, not {guard!r}.")
+    return int(word)

@@ -1,0 +1,66 @@
+"""Results on standard output. Users' text is never read as markup or as terminal commands."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tenor.core.console import printable
+from tenor.core.sample import Prompt, Sample
+
+_WIDTH_IN_A_FILE = 120
+
+
+def show_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *, side_by_side: bool = False) -> None:
+    table = Table(
+        box=box.SQUARE if side_by_side else box.SIMPLE_HEAD,
+        show_header=any(headings),
+        show_lines=side_by_side,
+        show_edge=side_by_side,
+        expand=side_by_side,
+    )
+    for heading in headings:
+        table.add_column(Text(printable(heading)), overflow="fold", ratio=1 if side_by_side else None)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = _WIDTH_IN_A_FILE
+    console.print(table)
+
+
+def show_samples(samples: Sequence[Sample], chat: bool) -> None:
+    texts = (printable(_lead(sample.prompt, chat) + sample.text) for sample in samples)
+    print("\n\n".join(texts))
+
+
+def show_side_by_side(columns: Sequence[Sequence[Sample]], chat: bool) -> None:
+    """One column for each steer, whose samples continue the same prompts."""
+
+    def cell(sample: Sample) -> Text:
+        return Text.assemble((printable(_lead(sample.prompt, chat)), "dim"), printable(sample.text.rstrip()))
+
+    rows = ([cell(sample) for sample in row] for row in zip(*columns, strict=True))
+    show_table([steer_title(column[0].steer) for column in columns], rows, side_by_side=True)
+
+
+def steer_title(strengths: dict[str, float]) -> str:
+    parts = [
+        f"{'toward' if strength > 0 else 'away from'} {label}" + f" ×{abs(strength):g}" * (abs(strength) != 1)
+        for label, strength in strengths.items()
+    ]
+    return "Steered " + ", ".join(parts) if parts else "Base model"
+
+
+def _lead(prompt: Prompt, chat: bool) -> str:
+    if isinstance(prompt, str):
+        return f"> {prompt}\n" if chat else prompt
+    return f"> {prompt[-1]['content']}\n"

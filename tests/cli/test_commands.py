@@ -1,0 +1,133 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import tenor
+from tenor.cli.show import show_samples, show_side_by_side
+from tests import tiny
+
+
+@pytest.fixture
+def data_file(tmp_path):
+    (tmp_path / "data.json").write_text(json.dumps(tiny.data()))
+    return tmp_path / "data.json"
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_train_then_inspect_then_generate(run, data_file, model_folder, tmp_path):
+    folder, out = tmp_path / "new/kind", tmp_path / "out.jsonl"
+    assert run("train", data_file, "--model", model_folder, "-o", folder, "--set", "lambda=1/2")[0] == 0
+    described = json.loads(run("inspect", folder, "--json")[1])
+    assert described["labels"] == {"digits": 120, "letters": 120} and described["options"]["lambda"] == 0.5
+    assert "digits (120 rows)" in run("inspect", folder)[1]
+    (tmp_path / "prompts.txt").write_text("a long prompt\nb\n")
+    steer = ["--control", folder, "--away-from", "Letters=0.5"]
+    assert run("generate", "--prompts", tmp_path / "prompts.txt", *steer, "-n", 2, "-o", out)[:2] == (0, "")
+    rows = read_lines(out)
+    assert list(rows[0]) == ["prompt", "text", "prompt_index", "sample_index", "finish_reason", "steer"]
+    assert [row["prompt"] for row in rows] == ["a long prompt"] * 2 + ["b"] * 2
+    assert rows[0]["steer"] == {"letters": -0.5}
+
+
+def test_compare_shows_both_sides(run, control_folder):
+    status, out, _ = run("generate", "Hi", "--control", control_folder, "--toward", "digits=2", "--compare")
+    assert status == 0 and "Base model" in out and "Steered toward digits ×2" in out and out.count("│ Hi") == 2
+
+
+def test_with_no_control_the_base_model_runs(run, model_folder, model, tokenizer, tmp_path):
+    run("generate", "", "--model", model_folder, "--seed", 1, "--top-k", 0, "--device", "cpu", "-o", tmp_path / "o")
+    assert read_lines(tmp_path / "o")[0]["text"] == tenor.generate(model, tokenizer, "", seed=1, top_k=0)[0].text
+
+
+def test_a_shared_label_or_option_takes_its_folders_name(run, control_folder, tmp_path):
+    both = ["--control", control_folder, "--control", shutil.copytree(control_folder, tmp_path / "other")]
+    status, _, err = run("generate", "a", *both, "--toward", "digits")
+    assert status == 2 and "'kind:digits', 'other:digits'" in err
+    steer = ["--toward", "kind:digits", "--away-from", "other:digits=0.2", "--set", "other:guard=5"]
+    assert run("generate", "a", *both, *steer, "-o", tmp_path / "o")[0] == 0
+    assert read_lines(tmp_path / "o")[0]["steer"] == {"kind:digits": 1, "other:digits": -0.2}
+
+
+def test_the_chat_template_is_used_if_the_control_trained_with_it(run, tmp_path):
+    tiny.model().save_pretrained(tmp_path / "model")
+    tiny.tokenizer(chat=True).save_pretrained(tmp_path / "model")
+    tiny.train(tmp_path / "model", chat=True, epochs=1).save_pretrained(tmp_path / "control")
+    command = ["generate", "Hi", "--control", tmp_path / "control", "--toward", "digits", "--seed", 0]
+    assert run(*command)[1] == run(*command, "--chat")[1] != run(*command, "--no-chat")[1]
+
+
+def test_methods_lists_the_methods_and_their_options(run):
+    assert "dexperts" in run("methods")[1]
+    assert all(name in run("methods", "chrt")[1] for name in ("lambda", "margin", "kappa", "blocks", "guard"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a", "--toward", "words"], "'digits', 'letters'"),
+        (["a", "--toward", "digits=nan"], "finite number"),
+        (["a", "--toward", "digits=lots"], "not a number"),
+        (["a"], "--toward or --away-from"),
+        (["--toward", "digits"], "one prompt"),
+        (["a" * 200, "--toward", "digits"], "too long"),
+        (["a", "--toward", "digits", "--guard", "tight"], "--guard takes"),
+        (["a", "--toward", "digits", "--set", "blocks=3"], "fixed in training"),
+        (["a", "--toward", "digits", "--set", "guard"], "NAME=VALUE"),
+        (["a", "--toward", "digits", "--device", "abacus"], "abacus"),
+        (["a", "--toward", "digits", "--dtype", "int3"], "bfloat16"),
+        (["a", "--toward", "digits", "--model", "./no/such/model"], "Cannot load the model"),
+        (["a", "--toward", "digits", "-o", "."], "is a folder"),
+    ],
+)
+def test_a_users_fault_is_one_message_and_status_2(run, control_folder, arguments, message):
+    status, out, err = run("generate", "--control", control_folder, *arguments)
+    assert (status, out, err.count("Error: ")) == (2, "", 1) and message in err
+
+
+def test_an_output_that_would_lose_something_is_refused_first(run, data_file):
+    status, _, err = run("train", data_file, "--model", "./no/such/model", "-o", data_file.parent)
+    assert status == 2 and "holds other things ('data.json')" in err
+    status, _, err = run("generate", "--prompts", data_file, "--model", "./no/such/model", "-o", data_file)
+    assert status == 2 and "also an input" in err
+
+
+def test_generated_text_stays_text_in_a_terminal(capsys):
+    sample = tenor.Sample("[bold]a", "\x1b[2J[/red] :smile:\r", 0, 0, "length", {"[/x]": 1})
+    show_samples([sample], chat=False)
+    show_side_by_side([[sample]], chat=False)
+    out = capsys.readouterr().out
+    assert out.count(r"[bold]a\x1b[2J[/red] :smile:") == 2 and "[/x]" in out and not {"\x1b", "\r"} & set(out)
+
+
+def test_help_and_inspect_do_not_import_torch(control_folder):
+    for arguments in (["--help"], ["generate", "--help"], ["inspect", control_folder]):
+        command = [sys.executable, "-X", "importtime", "-m", "tenor", *arguments]
+        imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        assert " tenor.cli\n" in imported and " torch\n" not in imported
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_signal_in_training_leaves_the_earlier_control_whole(data_file, model_folder, control_folder, tmp_path, name):
+    folder = shutil.copytree(control_folder, tmp_path / "kind")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    command = ["train", data_file, "--model", model_folder, "-o", folder, "--set", "epochs=1000"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "tenor", *command],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell starts background jobs with SIGINT ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        next(line for line in process.stderr if line.startswith("Training on"))
+        process.send_signal(getattr(signal, name))
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode in (130, -signal.SIGKILL)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before

@@ -1,0 +1,48 @@
+"""Real runs on distilgpt2, which show that steering works."""
+
+import pytest
+
+import tenor
+from tenor.core.model.loading import load_model, load_tokenizer
+
+pytestmark = pytest.mark.real
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PROMPTS = ["The hotel room was", "My new job is", "The match last night", "When I opened the box,", "This town has"]
+NUCLEUS = {"max_new_tokens": 20, "min_new_tokens": 20, "top_p": 0.8, "top_k": 0, "repetition_penalty": 1.2, "seed": 0}
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return load_model("distilbert/distilgpt2", "cpu"), load_tokenizer("distilbert/distilgpt2")
+
+
+@pytest.fixture(scope="module")
+def demo_control(tmp_path_factory):
+    from tenor.cli import main
+
+    folder = tmp_path_factory.mktemp("demo") / "sentiment"
+    with pytest.raises(SystemExit, match="0"):
+        main(["demo", "-o", str(folder), "--device", "cpu"])
+    return tenor.load(folder)
+
+
+def test_the_demos_control_turns_sentiment_both_ways(gpt2, demo_control):
+    from transformers import pipeline
+
+    judge = pipeline("text-classification", JUDGE, device="cpu")
+
+    def share_positive(steer):
+        samples = tenor.generate(*gpt2, PROMPTS, steer, n=10, **NUCLEUS)
+        return sum(verdict["label"] == "POSITIVE" for verdict in judge([s.text for s in samples])) / len(samples)
+
+    assert demo_control.checks["passed"]
+    assert share_positive(demo_control.toward("positive")) >= 0.8
+    assert share_positive(demo_control.away_from("positive")) <= 0.2
+
+
+def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):
+    steers = [demo_control.toward("positive"), None] * 2
+    together, apart = (
+        tenor.generate(*gpt2, PROMPTS[:4], steers, n=4, batch_size=size, **NUCLEUS) for size in (None, 1)
+    )
+    assert together == apart
