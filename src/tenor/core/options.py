@@ -45,7 +45,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)
 
-    token_budget: int = Field(96_000, ge=1, description="Most tokens to train on, shared equally by the labels.")
+    token_budget: int = Field(64_000, ge=1, description="Most tokens to train on, shared equally by the labels.")
     max_length: int = Field(128, ge=2, description="Texts, and their prompts, are each cut to this many tokens.")
     chat: Literal["auto"] | bool = Field(
         "auto", description="Learn each text as an assistant's turn. 'auto': if the tokenizer has a chat template."

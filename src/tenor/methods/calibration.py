@@ -6,7 +6,7 @@ from torch import Tensor
 from tenor.core.model.head import Head
 
 # In nats. Chosen on sentiment: it turns most texts, and with the guard it keeps the base model's perplexity.
-USUAL_DIVERGENCE = 0.55
+USUAL_DIVERGENCE = 0.54
 # The divergence is measured at this many places in the training text, over the base model's likeliest tokens.
 PLACES, _LIKELIEST_TOKENS = 2048, 200
 # A shift that would need more than this has learned nothing, and scaling it would only amplify noise.

@@ -23,7 +23,7 @@ from tenor.core.options import Number, Options
 # Full fine-tuning takes 16 bytes a weight. This admits the paper's GPT-2 medium.
 _MOST_WEIGHTS_FOR_FULL = 400_000_000
 # The peak rate times the number of steps. Guiders that travel further differ mostly by noise, and steer worse.
-_TRAVEL = {"full": 4e-4, "lora": 2e-2}
+_TRAVEL = {"full": 2.6e-4, "lora": 2e-2}
 # A short run travels less, rather than take larger steps than it would with this many.
 _FEWEST_STEPS_FOR_RATE = 20
 _TOKENS_A_STEP = 384

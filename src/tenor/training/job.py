@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor import __version__
 from tenor.core.card import check_summary
 from tenor.core.console import note
 from tenor.core.control import Control
@@ -21,6 +20,7 @@ from tenor.core.model.loading import ModelName, base_model, context_length, load
 from tenor.core.optimiser import seeded
 from tenor.core.options import Options
 from tenor.core.registry import find_method
+from tenor.core.version import VERSION
 from tenor.training.check import check_control
 from tenor.training.selection import Selection, select_rows
 
@@ -71,7 +71,7 @@ def train(
     with seeded(seed):
         trained = recipe.train(TrainingJob(model, encoder, selection.train, unlabelled, settings))
     description = Description(
-        tenor_version=__version__,
+        tenor_version=VERSION,
         method=method,
         labels=examples.counts,
         base_model=record_model(model, encoder),

@@ -68,9 +68,8 @@ class Head:
         """A head that gives the logits [rows, k] of `tokens` [k] alone."""
         if not self._is_plain:
             return lambda hidden: self(hidden)[:, tokens]
-        weight, bias = (
-            part if part is None else part.detach()[tokens] for part in (self._module.weight, self._module.bias)
-        )
+        weight = self._module.weight.detach()[tokens]
+        bias = None if self._module.bias is None else self._module.bias.detach()[tokens]
         return lambda hidden: self._finish(nn.functional.linear(hidden, weight, bias))
 
     def own_tokens(self, hidden: Tensor, tokens: Tensor) -> Tensor:
