@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenor import TenorError
+from tenor import TenorError, TenorWarning
 from tenor.core.files.examples import Example, read_corpus, read_examples, read_prompts
+from tenor.core.labels import normal_label
 
 ROWS = [
     ('"Great", she said; twice', "positive"),
@@ -59,6 +60,8 @@ SAVED_FORMS = {
     "label_case.csv": delimited(
         [(text, f" {label.upper()}\xa0" if i % 2 else label) for i, (text, label) in enumerate(ROWS)]
     ),
+    "label_marks.csv": delimited().replace("positive", "ｐｏｓｉｔｉｖｅ", 1).replace("negative", "Negative.", 1),
+    "no_break_spaces.csv": delimited().replace(" ", "\xa0"),
     "typed_spaces.csv": "text , label\n" + "".join(f'"{t.replace(chr(34), chr(34) * 2)}" , {k}\n' for t, k in ROWS),
     "trailing_separator.csv": delimited().replace("\r\n", ",\n"),
     "joined.csv": delimited(ROWS[:2]) + "\ufeff" + delimited(ROWS[2:]),
@@ -129,9 +132,20 @@ def test_a_folder_or_a_text_file_a_label(write, tmp_path):
 
 
 def test_numeric_labels_are_one_label_however_they_are_stored(write):
-    assert read_examples(write("a.csv", "text,label\na,0\nb,1.0\nc,1\nd,-1\n")).counts == {"-1": 1, "0": 1, "1": 2}
+    assert read_examples(write("a.csv", "text,label\na,0e+00\nb,1.0\nc,1\nd,-1\n")).counts == {"-1": 1, "0": 1, "1": 2}
     assert read_examples(pd.DataFrame({"text": list("abc"), "label": [0, 1, None]})).counts == {"0": 1, "1": 1}
     assert read_examples({0: ["a"], 1: ["b"]}).counts == {"0": 1, "1": 1}
+
+
+def test_a_total_row_is_no_label(write):
+    with pytest.warns(TenorWarning, match="'20'.*line 42"):
+        read = read_examples(write("a.csv", "text,label\n" + "a,0\nb,1\n" * 20 + "Total,20\n"))
+    assert (read.counts, read.rows_skipped) == ({"0": 20, "1": 20}, 1)
+
+
+@given(st.text("aA ßİ.,e10-+１\xa0"))
+def test_a_stored_label_is_found_under_its_own_name(typed):
+    assert normal_label(normal_label(typed)) == normal_label(typed)
 
 
 def test_a_label_may_be_called_like_a_column(write):

@@ -26,6 +26,8 @@ def test_a_view_shares_the_weights_and_leaves_the_model_alone(model, steer):
     before = continuations(model, PROMPTS, **GREEDY)
     view = tenor.apply(model, steer)
     assert continuations(view, PROMPTS, **GREEDY) != before == continuations(model, PROMPTS, **GREEDY)
+    view.generation_config.top_k = 7
+    assert model.generation_config.top_k != 7
     assert type(view) is type(model) and view.state_dict().keys() == model.state_dict().keys()
     assert all(one is other for one, other in zip(view.parameters(), model.parameters(), strict=True))
 

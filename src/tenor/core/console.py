@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -14,6 +15,7 @@ Advance = Callable[[float], None]
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 15
+_IN_PROGRESS = ContextVar("in_progress", default=False)
 
 
 def printable(text: str) -> str:
@@ -37,9 +39,23 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Advance]:
-    """Show the share done and the time left: as a bar on a terminal, and as occasional lines in a log."""
+    """Show the share done and the time left. Work inside other work shows none of its own."""
+    if _silenced() or _IN_PROGRESS.get():
+        yield lambda amount: None
+        return
+    outside = _IN_PROGRESS.set(True)
+    try:
+        with _shown_progress(description, total) as advance:
+            yield advance
+    finally:
+        _IN_PROGRESS.reset(outside)
+
+
+@contextmanager
+def _shown_progress(description: str, total: float) -> Iterator[Advance]:
+    """A bar on a terminal, and occasional lines in a log."""
     console = Console(stderr=True)
-    if _silenced() or not console.is_terminal:
+    if not console.is_terminal:
         yield _progress_lines(description, total)
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()

@@ -1,6 +1,8 @@
 """The scores seam and the guard, as logits processors for one call of `transformers`' `generate`."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
 
 import torch
 import transformers
@@ -13,11 +15,11 @@ from tenor.core.steer import Steer
 from tenor.decoding.steering import Steering
 
 # What transformers runs after every penalty and ban, its own and the caller's. Older releases lack some.
-_AFTER_GUARD = {
+_WARPERS = {
     *("TemperatureLogitsWarper", "TopHLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper"),
-    *("TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper", "LogitNormalization"),
-    *("WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor"),
+    *("TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper"),
 }
+_AFTER_GUARD = _WARPERS | {"WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor", "LogitNormalization"}
 _BAN_ONLY_END_TOKENS = (
     transformers.RepetitionPenaltyLogitsProcessor,
     transformers.MinLengthLogitsProcessor,
@@ -70,7 +72,10 @@ class GenerationCall:
             end_tokens = self._config.eos_token_id
             spare = len(end_tokens) if isinstance(end_tokens, list | Tensor) else 1
             self._shortlist_size = min(self._guard + spare, self._head.vocabulary)
-        return LogitsProcessorList([_Step(self._steer), *early, _Step(self._keep_likeliest), *late])
+        # Warpers ignore which token a score is for, so they run on the guard's few, and sort no vocabulary.
+        warpers = list(takewhile(lambda processor: type(processor).__name__ in _WARPERS, late))
+        guard = _Step(partial(self._keep_likeliest, self._guard, warpers))
+        return LogitsProcessorList([_Step(self._steer), *early, guard, *late[len(warpers) :]])
 
     def before_head(self, hidden: Tensor) -> Tensor:
         self._hidden = hidden[:, -1]
@@ -95,14 +100,16 @@ class GenerationCall:
         self._follow_rows(tokens)
         return self._steering.shift_scores(scores, tokens, self._mask_for(tokens))
 
-    def _keep_likeliest(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        assert self._guard is not None
+    def _keep_likeliest(self, guard: int, warpers: list[LogitsProcessor], tokens: Tensor, scores: Tensor) -> Tensor:
         listed = scores if self._shortlist is None else scores.gather(1, self._shortlist)
         # Grammars ban with the lowest finite number as often as with -inf.
         allowed = self._base_scores.masked_fill(listed <= torch.finfo(listed.dtype).min, -torch.inf)
-        kept = allowed.topk(self._guard, sorted=False).indices
-        guarded = torch.full_like(listed, -torch.inf).scatter_(1, kept, listed.gather(1, kept))
-        return guarded if self._shortlist is None else scores.scatter_(1, self._shortlist, guarded)
+        columns = allowed.topk(guard, sorted=False).indices
+        kept = listed.gather(1, columns)
+        for warper in warpers:
+            kept = warper(tokens, kept)
+        kept_tokens = columns if self._shortlist is None else self._shortlist.gather(1, columns)
+        return scores.fill_(-torch.inf).scatter_(1, kept_tokens, kept)
 
     def _follow_rows(self, tokens: Tensor) -> None:
         """Beam search reorders rows and tells no processor. A row's parent is one of its beams with the same past."""

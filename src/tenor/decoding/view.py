@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -41,6 +42,7 @@ class _View:
         self._has_scores_seam = bool(scores_seams(steer, base))
         self._thread = threading.local()
         self.model = view = twin(base)
+        view.generation_config = deepcopy(base.generation_config)
         self._plain_generate, self._plain_processors = view.generate, view._get_logits_processor
         view.get_output_embeddings().register_forward_pre_hook(self._before_head, prepend=True)
         view.generate, view._get_logits_processor = self._generate, self._processors

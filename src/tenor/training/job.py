@@ -119,7 +119,7 @@ def _select(
         f"and holding out {summary.rows_held_out:,}."
     )
     if unused := sum(examples.counts.values()) - summary.rows_trained - summary.rows_held_out:
-        note(f"Left out {unused:,} rows, to keep within token_budget={options.token_budget} or as held-out repeats.")
+        note(f"Left out {unused:,} rows that are past token_budget={options.token_budget} or repeat a held-out text.")
     if summary.texts_cut:
         note(f"Cut {summary.texts_cut:,} of the training texts to {max_length} tokens (option max_length).")
     return selection

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tenor.core.errors import TenorError, listed
 
@@ -48,6 +49,7 @@ class Role:
         return f"Call the right one {self.name!r}."
 
 
+@lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", " ", column).strip().lower()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenor.core.console import note
-from tenor.core.errors import TenorError, listed, shortened
+from tenor.core.errors import TenorError, listed, shortened, warn
 from tenor.core.files.columns import (
     LABEL_NAMES,
     MESSAGES_NAMES,
@@ -21,6 +21,8 @@ from tenor.core.labels import normal_label
 from tenor.core.sample import Prompt
 
 MOST_LABELS = 64
+# A label with this few rows, beside one with this many times more, is a typing error or a spreadsheet's total.
+_STRAY_ROWS, _STRAY_RATIO = 2, 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ def read_examples(
     by_label: dict[str, list[Example]] = {}
     skipped: Counter[str] = Counter()
     first_skipped: dict[str, str] = {}
+    first_seen: dict[str, str] = {}
     for table in open_tables(data, roles):
         for where, label, example in _labelled_rows(table, *roles):
             if lacking := "text" if not example.text else "label" if not label else None:
@@ -58,6 +61,7 @@ def read_examples(
                 first_skipped.setdefault(lacking, where)
                 continue
             by_label.setdefault(label, []).append(example)
+            first_seen.setdefault(label, where)
             if len(by_label) > MOST_LABELS:
                 raise TenorError(
                     f"{table.source} has more than {MOST_LABELS} labels ({listed(by_label, 5)}), which is the limit. "
@@ -65,6 +69,11 @@ def read_examples(
                 )
     for lacking, count in skipped.items():
         note(f"Skipped {_rows(count)} with no {lacking} (first: {first_skipped[lacking]}).")
+    for label in _stray_labels(by_label):
+        skipped["use"] += (count := len(by_label.pop(label)))
+        warn(
+            f"Skipped the label {shortened(label)!r} ({first_seen[label]}): with {_rows(count)}, it looks like a slip."
+        )
     if len(by_label) < 2:
         found = f"only one label, {listed(by_label)}" if by_label else "no row with both a text and a label"
         raise TenorError(f"The data has {found}. Training learns from a contrast: give texts of at least two labels.")
@@ -72,6 +81,13 @@ def read_examples(
     counts = ", ".join(f"{shortened(label)} {count:,}" for label, count in result.counts.items())
     note(f"Read {_rows(sum(result.counts.values()))}: {counts}.")
     return result
+
+
+def _stray_labels(by_label: dict[str, list[Example]]) -> list[str]:
+    """Kept, each would take an equal share of the token budget, and leave no rows to hold out."""
+    most = min(_STRAY_ROWS, max(map(len, by_label.values()), default=0) // _STRAY_RATIO)
+    strays = [label for label, rows in by_label.items() if len(rows) <= most]
+    return strays if len(by_label) - len(strays) >= 2 else []
 
 
 def read_corpus(data: Any, text_column: str | None = None) -> Iterator[str]:
@@ -103,8 +119,7 @@ def read_prompt_rows(data: Any) -> Iterator[tuple[Prompt, dict[str, Any]]]:
             value = value["text"] if isinstance(value, dict) and "text" in value else value
             prompt = as_prompt(value, f"{table.source}, {place}")
             if prompt or value == "":
-                # An unseen space at the end is a token of its own, and derails what follows.
-                prompt = prompt.strip() if isinstance(prompt, str) else prompt
+                prompt = _tidy(prompt) if isinstance(prompt, str) else prompt
                 yield prompt, {"prompt": prompt, **{name: cell for name, cell in row.items() if name != column}}
             else:
                 skipped += 1
@@ -152,12 +167,17 @@ def _example(text_value: Any, prompt_value: Any, where: str) -> Example:
         if not replies:
             return Example("")
         text, prompt = text[replies[-1]]["content"], text[: replies[-1]] or prompt
-    text = text.strip()
+    text = _tidy(text)
     if isinstance(prompt, str):
-        prompt = prompt.strip()
+        prompt = _tidy(prompt)
         # In a prompt set, the text is the whole sentence and the prompt its first half.
         prompt = "" if text.startswith(prompt) else prompt
     return Example(text, prompt or None)
+
+
+def _tidy(text: str) -> str:
+    """Unseen characters are tokens of their own, and derail a model: a no-break space, a NUL, a space at the end."""
+    return text.replace("\xa0", " ").replace("\0", "").strip()
 
 
 def _rows(count: int) -> str:

@@ -41,7 +41,9 @@ def text_lines(path: Path) -> Iterator[str]:
                     raise UnicodeError
                 yield line
     except UnicodeError:
-        raise TenorError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, choose 'CSV UTF-8').") from None
+        raise TenorError(
+            f"{path} is not UTF-8 text, or holds a NUL byte. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+        ) from None
     except OSError as error:
         raise TenorError(f"Cannot read {path}: {error.strerror}.") from error
 
