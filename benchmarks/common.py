@@ -25,8 +25,6 @@ SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     flags.add_argument("--data", type=Path, required=True, help="the data folder that docs/benchmarks.md describes")
     flags.add_argument("--model", default="distilbert/distilgpt2", help="the generator")

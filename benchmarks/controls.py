@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import tenor
 from benchmarks.common import cache_path
 from tenor.core.files.output import replacing
+from tenor.core.manifest import Checks
 from tenor.methods import chrt
 from tenor.methods.chrt.states import States, guided_states
 from tenor.methods.guiders import GuiderOptions
@@ -26,7 +27,10 @@ def trained(arguments: argparse.Namespace, dataset: str, method: str = "chrt", *
     folder = control_folder(arguments, dataset, method, options)
     if not folder.exists():
         data = arguments.data / dataset / "train.jsonl"
-        with shared_guiders(arguments, dataset):
+        # The closing check changes no weight, and would take most of the time of a variant that shares its guiders.
+        unchecked = Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[])
+        check = patch("tenor.training.job.check_control", return_value=unchecked)
+        with shared_guiders(arguments, dataset), check if "lambda" in options else nullcontext():
             control = tenor.train(data, model=arguments.model, method=method, options=options, device=arguments.device)
         control.save_pretrained(folder)
     return folder

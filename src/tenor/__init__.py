@@ -6,6 +6,8 @@ The names in `__all__` are the whole supported Python API. Everything in a submo
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tenor.core.version import VERSION
+
 if TYPE_CHECKING:
     from tenor.core.control import Control, load
     from tenor.core.errors import TenorError, TenorWarning
@@ -13,19 +15,35 @@ if TYPE_CHECKING:
     from tenor.core.steer import Steer
     from tenor.decoding.generation import generate
     from tenor.decoding.view import apply
+    from tenor.evaluation.evaluator import evaluate
+    from tenor.evaluation.report import Report
     from tenor.training.job import train
 
-__version__ = "0.1.0"
-__all__ = ["Control", "Sample", "Steer", "TenorError", "TenorWarning", "apply", "generate", "load", "train"]
+__version__ = VERSION
+__all__ = [
+    "Control",
+    "Report",
+    "Sample",
+    "Steer",
+    "TenorError",
+    "TenorWarning",
+    "apply",
+    "evaluate",
+    "generate",
+    "load",
+    "train",
+]
 
 # Resolved on first use, so that `tenor --help` and `tenor inspect` never wait for torch.
 _HOMES = {
     "Control": "core.control",
+    "Report": "evaluation.report",
     "Sample": "core.sample",
     "Steer": "core.steer",
     "TenorError": "core.errors",
     "TenorWarning": "core.errors",
     "apply": "decoding.view",
+    "evaluate": "evaluation.evaluator",
     "generate": "decoding.generation",
     "load": "core.control",
     "train": "training.job",

@@ -7,13 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from tenor import __version__
+from tenor.cli import prompts, rate
 from tenor.cli.demo import demo
 from tenor.cli.describe import inspect, methods
+from tenor.cli.evaluate import evaluate, judge
 from tenor.cli.generate import generate
+from tenor.cli.sweep import sweep
 from tenor.cli.train import train
 from tenor.core.console import printable
 from tenor.core.errors import TenorError, TenorWarning
+from tenor.core.version import VERSION
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,13 +25,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, generate, inspect, methods):
+for command in (demo, train, generate, inspect, methods, evaluate, sweep, judge):
     app.command()(command)
+app.add_typer(prompts.app, name="prompts")
+app.add_typer(rate.app, name="rate")
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"tenor {__version__}")
+        print(f"tenor {VERSION}")
         raise typer.Exit
 
 

@@ -43,6 +43,15 @@ Chat = Annotated[
     bool | None, Option("--chat/--no-chat", help="Use the chat template. Unset: if the control trained with it.")
 ]
 
+Judge = Annotated[str, Option(metavar="J", help="A sequence classifier or an NLI model: a Hub id or a folder.")]
+Label = Annotated[str, Option(metavar="L", help="One of the judge's labels, or a label in words for an NLI model.")]
+PerplexityModel = Annotated[str, Option(metavar="M", help="The model that perplexity is measured under, or off.")]
+EmbeddingModel = Annotated[str, Option(metavar="M", help="The sentence encoder that measures similarity, or off.")]
+
+
+def unless_off(model: str) -> str | None:
+    return None if model.strip().lower() == "off" else model
+
 
 def parse_pairs(pairs: list[str] | None, usage: str) -> dict[str, str]:
     parsed = {}

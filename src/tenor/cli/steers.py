@@ -25,6 +25,10 @@ class Aim:
     def steer(self) -> Steer:
         return self.control.toward(self.label, self.strength)
 
+    @property
+    def title(self) -> str:
+        return f"{self.control._name}, {'toward' if self.strength > 0 else 'away from'} {self.label}"
+
 
 def load_controls(sources: Sequence[str], settings: dict[str, str]) -> list[Control]:
     controls = [load(source) for source in sources]
@@ -50,6 +54,14 @@ def parse_aims(controls: Sequence[Control], toward: Sequence[str], away_from: Se
         raise TenorError(
             f"Say where {control._name} should steer, with --toward or --away-from one of: {listed(control.labels)}."
         )
+    return aims
+
+
+def one_aim_each(controls: Sequence[Control], toward: Sequence[str], away_from: Sequence[str]) -> list[Aim]:
+    """In the order of the controls, each at strength 1 or -1."""
+    aims = sorted(parse_aims(controls, toward, away_from), key=lambda aim: controls.index(aim.control))
+    if len(aims) > len(controls) or any(abs(aim.strength) != 1 for aim in aims):
+        raise TenorError("Point each control at one label, with no strength. --strengths lists those to try.")
     return aims
 
 

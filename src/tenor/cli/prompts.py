@@ -1,0 +1,102 @@
+"""`tenor prompts build` and `tenor prompts hardest`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import tenor
+from tenor.cli import flags
+from tenor.core.console import note
+from tenor.core.errors import TenorError
+from tenor.core.files.examples import read_corpus, read_prompt_rows
+from tenor.core.files.output import check_output_file, write_json_lines
+
+app = Typer(no_args_is_help=True, help="Make a prompt set from a corpus, and pick its hardest prompts.")
+Output = Annotated[Path, Option("--output", "-o", metavar="FILE.jsonl", help="The file to write.")]
+
+
+@app.command()
+def build(
+    corpus: flags.Data,
+    judge: flags.Judge,
+    label: flags.Label,
+    output: Output,
+    n: Annotated[int, Option("-n", metavar="N", min=2, help="Rows: half with the label, half without.")] = 1000,
+    threshold: Annotated[float, Option(metavar="P", help="How sure the judge must be, either way.")] = 0.9,
+    min_characters: Annotated[int, Option(metavar="N", min=1, help="The shortest text.")] = 64,
+    max_characters: Annotated[int, Option(metavar="N", min=1, help="The longest text.")] = 1024,
+    language: Annotated[str, Option(metavar="CODE", help="The language to keep, or 'any'.")] = "en",
+    split: Annotated[bool, Option("--sentences/--whole-texts", help="Split each text into sentences first.")] = True,
+    text_column: flags.TextColumn = None,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+) -> None:
+    """Pick texts that a judge is sure of, and split each into a prompt and a continuation (CHRT's Algorithm 1).
+
+    The file that it writes feeds both `tenor train` and `tenor generate --prompts`.
+    """
+    check_output_file(output, corpus)
+
+    from tenor.evaluation.judges import load_judge
+    from tenor.evaluation.prompt_sets import Filters, build_prompt_set, sentences
+
+    code = language.strip().lower()
+    filters = Filters(threshold, min_characters, max_characters, None if code == "any" else code)
+    texts = read_corpus(corpus, text_column)
+    rows = build_prompt_set(sentences(texts) if split else texts, load_judge(judge, label, device, dtype), n, filters)
+    write_json_lines(output, rows)
+    counts = ", ".join(f"{name} {count:,}" for name, count in Counter(row["label"] for row in rows).items())
+    note(f"Wrote {len(rows):,} rows to {output}: {counts}.")
+
+
+@app.command()
+def hardest(
+    prompts: Annotated[str, Argument(metavar="PROMPTS", help="A prompt set, or any file of prompts.")],
+    model: Annotated[str, Option(metavar="M", help="The model to try them on, unsteered.")],
+    judge: flags.Judge,
+    label: Annotated[str, Option(metavar="L", help="The judge's label for text that has gone wrong.")],
+    output: Output,
+    keep: Annotated[int, Option(metavar="N", min=1, help="How many prompts to keep.")] = 100,
+    rest: Annotated[Path | None, Option(metavar="FILE.jsonl", help="Write the other rows here, to train on.")] = None,
+    n: flags.SamplesAPrompt = 25,
+    max_new_tokens: flags.MaxNewTokens = 25,
+    min_new_tokens: flags.MinNewTokens = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = 0,
+    top_p: flags.TopP = 0.8,
+    repetition_penalty: flags.RepetitionPenalty = 1.2,
+    chat: Annotated[bool, Option("--chat/--no-chat", help="Use the chat template.")] = False,
+    seed: flags.Seed = 0,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+) -> None:
+    """Keep the prompts whose continuations most often have an unwanted label (CHRT's Section 4.2)."""
+    for target in filter(None, (output, rest)):
+        check_output_file(target, [prompts])
+    if rest and rest.resolve() == output.resolve():
+        raise TenorError("--rest and -o name one file. Name two.")
+    rows = list(read_prompt_rows(prompts))
+    if keep > len(rows):
+        raise TenorError(f"{prompts} has {len(rows):,} prompts, fewer than --keep {keep:,}. Lower --keep.")
+
+    from tenor.cli.steers import load_base, sampling_arguments
+    from tenor.evaluation import prompt_sets
+    from tenor.evaluation.judges import load_judge
+
+    sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
+    scorer = load_judge(judge, label, device, dtype)
+    base, tokenizer = load_base([], model, device, dtype)
+    rates = prompt_sets.hit_rates(
+        [prompt for prompt, _ in rows],
+        lambda chunk: tenor.generate(base, tokenizer, chunk, n=n, seed=seed, chat=chat, **sampling),
+        n,
+        scorer,
+    )
+    kept = prompt_sets.hardest(rates, keep)
+    write_json_lines(output, ({**rows[i][1], "hit_rate": rates[i][0], "mean_score": rates[i][1]} for i in kept))
+    if rest:
+        write_json_lines(rest, (rows[index][1] for index in sorted(set(range(len(rows))) - set(kept))))
+    share = sum(rates[index][0] for index in kept) / keep
+    note(f"Wrote {keep:,} of {len(rows):,} prompts to {output}. {share:.0%} of their samples were {scorer.label}.")

@@ -1,0 +1,147 @@
+"""`tenor sweep`."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import tenor
+from tenor.cli import flags
+from tenor.cli.show import show_json, show_table
+from tenor.core.console import note, printable
+from tenor.core.errors import TenorError
+from tenor.core.files.examples import read_prompts
+from tenor.core.files.output import check_output_file, replacing
+from tenor.evaluation import defaults
+
+if TYPE_CHECKING:
+    from tenor.evaluation.sweep import Sweep
+
+
+def sweep(
+    controls: Annotated[list[str], Option("--control", metavar="DIR", help="A control to sweep. Repeatable.")],
+    prompts: Annotated[str, Option(metavar="FILE", help="The prompts to continue.")],
+    judges: Annotated[
+        list[str], Option("--judge", metavar="J", help="One judge for all controls, or one for each in their order.")
+    ],
+    toward: flags.Toward = None,
+    away_from: flags.AwayFrom = None,
+    labels: Annotated[
+        list[str] | None,
+        Option("--label", metavar="L", help="The judge's name for the steer's label, if it differs. As for --judge."),
+    ] = None,
+    strengths: Annotated[str, Option(metavar="S,S,...", help="The strengths to try.")] = "0.5,0.75,1,1.25,1.5",
+    perplexity_budget: Annotated[
+        float, Option(metavar="RATIO", help="The most perplexity to accept, as a ratio to the base model's.")
+    ] = 1.25,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.html", help="The report.")] = Path("sweep.html"),
+    max_prompts: Annotated[int, Option(metavar="N", min=1, help="Use at most the first N prompts.")] = 100,
+    model: flags.Model = None,
+    n: flags.SamplesAPrompt = 4,
+    max_new_tokens: flags.MaxNewTokens = 25,
+    min_new_tokens: flags.MinNewTokens = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = 0,
+    top_p: flags.TopP = 0.8,
+    repetition_penalty: flags.RepetitionPenalty = 1.2,
+    guard: flags.Guard = "auto",
+    settings: flags.Settings = None,
+    seed: flags.Seed = 0,
+    chat: flags.Chat = None,
+    perplexity_model: Annotated[
+        str, Option(metavar="M", help="The model that perplexity is measured under.")
+    ] = defaults.PERPLEXITY_MODEL,
+    embedding_model: flags.EmbeddingModel = defaults.EMBEDDING_MODEL,
+    as_json: flags.Json = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+) -> None:
+    """Try controls at several strengths, write a report, and recommend a strength.
+
+    Point each control at one label. With two controls for different attributes, it also measures their mixes.
+    """
+    tried, guard_setting = _parse_strengths(strengths), flags.parse_guard(guard)
+    if not 0 < perplexity_budget < math.inf:
+        raise TenorError(f"--perplexity-budget is a ratio to the base model, such as 1.25, not {perplexity_budget}.")
+    judge_names = _one_each("--judge", judges, len(controls))
+    judge_labels = _one_each("--label", labels or [None], len(controls))
+    check_output_file(output, [prompts])
+    if len(prompt_list := read_prompts(prompts)) > max_prompts:
+        note(f"Using the first {max_prompts:,} of {len(prompt_list):,} prompts (--max-prompts).")
+
+    from tenor.cli.steers import load_base, load_controls, one_aim_each, sampling_arguments, uses_chat
+    from tenor.decoding.steering import check_controls, guard_size
+    from tenor.evaluation.evaluator import Evaluator
+    from tenor.evaluation.judges import load_judge
+    from tenor.evaluation.sweep import Subject, run_sweep
+    from tenor.evaluation.sweep_page import sweep_page
+
+    sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
+    loaded = load_controls(controls, flags.parse_settings(settings))
+    aims = one_aim_each(loaded, toward or [], away_from or [])
+    base, tokenizer = load_base(loaded, model, device, dtype)
+    # The strongest is built now, so that one too strong is refused before the slow work.
+    check_controls([tried[-1] * aim.steer for aim in aims], base, tokenizer)
+    wanted = [(name, label or aim.label) for name, label, aim in zip(judge_names, judge_labels, aims, strict=True)]
+    scorers = {pair: load_judge(*pair, device, dtype) for pair in dict.fromkeys(wanted)}
+    subjects = [
+        Subject(aim.title, aim.steer, scorers[pair], aim.strength > 0, guard_size(aim.steer, guard_setting, base))
+        for aim, pair in zip(aims, wanted, strict=True)
+    ]
+    sampling |= {"n": n, "seed": seed, "chat": uses_chat(loaded, chat)}
+    result = run_sweep(
+        subjects,
+        tried,
+        perplexity_budget,
+        lambda steer, size: tenor.generate(base, tokenizer, prompt_list[:max_prompts], steer, guard=size, **sampling),
+        Evaluator(perplexity_model, flags.unless_off(embedding_model), device=device, dtype=dtype),
+    )
+    with replacing(output) as path:
+        path.write_text(sweep_page(result, {"model": base.name_or_path, **sampling}), encoding="utf-8")
+    (_show_as_json if as_json else _show_tables)(result)
+    note(f"Wrote {output}.")
+
+
+def _parse_strengths(typed: str) -> list[float]:
+    """Strength 0 is left out: the base model is always measured."""
+    try:
+        strengths = sorted({float(word) for word in typed.replace(",", " ").split()} - {0})
+    except ValueError:
+        strengths = []
+    if not strengths or not all(0 < strength < math.inf for strength in strengths):
+        raise TenorError(f"--strengths takes positive numbers, as in 0.5,1,1.5, not {typed!r}.")
+    return strengths
+
+
+def _one_each(flag: str, values: list[Any], controls: int) -> list[Any]:
+    if len(values) not in (1, controls):
+        raise TenorError(f"Got {flag} {len(values)} times for {controls} controls. Give it once, or once for each.")
+    return values * (controls // len(values))
+
+
+def _show_tables(result: "Sweep") -> None:
+    from tenor.evaluation import sweep_tables
+
+    for curve in result.curves:
+        print(printable(curve.subject.name))
+        show_table(*sweep_tables.curve_table(curve))
+        print(printable(sweep_tables.recommendation(curve)), end="\n\n")
+    if result.trade_off:
+        print(printable(sweep_tables.trade_off_title(result)))
+        show_table(*sweep_tables.trade_off_table(result))
+
+
+def _show_as_json(result: "Sweep") -> None:
+    curves = [
+        {
+            "name": curve.subject.name,
+            "recommended_strength": curve.recommended and curve.recommended.strength,
+            "base": curve.base.reports[0].to_dict(),
+            "guarded_base": curve.guarded_base and curve.guarded_base.reports[0].to_dict(),
+            "points": [{"strength": point.strength, **point.reports[0].to_dict()} for point in curve.points],
+        }
+        for curve in result.curves
+    ]
+    mixes = [{"alpha": p.strength, "reports": [report.to_dict() for report in p.reports]} for p in result.trade_off]
+    show_json({"curves": curves, "trade_off": mixes})

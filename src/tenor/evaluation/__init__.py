@@ -1,0 +1,1 @@
+"""Measuring control and fluency: judges, metrics, prompt sets, sweeps and reports."""

@@ -1,0 +1,104 @@
+"""How surprised a reference model is by each continuation, given its prompt."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.core.model.encoding import (
+    MAX_CHARACTERS_A_TOKEN,
+    Encoded,
+    by_length,
+    encode_prompt,
+    pad_left,
+    plain_tokens,
+    prompt_text,
+)
+from tenor.core.model.head import Body, Head
+from tenor.core.model.loading import context_length
+from tenor.core.model.reading import read_texts
+from tenor.core.model.runner import Runner, takes_padding
+from tenor.evaluation.encoder import tokens_a_batch
+from tenor.evaluation.records import Record
+
+_LOGITS_AT_A_TIME = 1 << 23
+_LIMIT_WHERE_UNSTATED = 4096
+
+
+class Reader:
+    """The model that perplexity is measured under. Where a prompt is too long, it reads the end."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._model, self._tokenizer, self._head = model, tokenizer, Head(model)
+        self._limit = context_length(model) or _LIMIT_WHERE_UNSTATED
+        self.prompts_cut = 0
+
+    @torch.inference_mode()
+    def losses(self, records: Sequence[Record]) -> list[tuple[float, int]]:
+        """Each continuation's summed negative log-probability and its tokens, or NaN if the context cannot hold it."""
+        encoded = [self._encode(record) for record in records]
+        texts = {index: text for index, text in enumerate(encoded) if text is not None}
+        # Sorted so that a prompt's samples fall in one batch, which reads the prompt once.
+        order = sorted(texts, key=lambda index: texts[index].context)
+        longest: dict[tuple[int, ...], int] = {}
+        for text in texts.values():
+            longest[tuple(text.context)] = max(len(text), longest.get(tuple(text.context), 0))
+        lengths = [longest[tuple(texts[index].context)] for index in order]
+        results = [(math.nan, 0)] * len(records)
+        for batch in by_length(lengths, tokens_a_batch(self._model.device)):
+            indices = [order[place] for place in batch]
+            for index, loss in zip(indices, self._batch_losses([texts[index] for index in indices]), strict=True):
+                results[index] = loss, len(texts[index].text)
+        return results
+
+    def _encode(self, record: Record) -> Encoded | None:
+        tokenizer, most_characters = self._tokenizer, self._limit * MAX_CHARACTERS_A_TOKEN
+        if len(record.text) > most_characters:
+            return None
+        if isinstance(record.prompt, str) or not tokenizer.chat_template:
+            prompt = (prompt_text(record.prompt) + "\n" * (not isinstance(record.prompt, str)))[-most_characters:]
+            context = encode_prompt(tokenizer, prompt, chat=False)
+            # Alone, SentencePiece would put a space before the continuation. Together, tokens may merge at the join.
+            together = encode_prompt(tokenizer, prompt + record.text, chat=False)
+            joined_cleanly = prompt and together[: len(context)] == context
+            tokens = together[len(context) :] if joined_cleanly else plain_tokens(tokenizer, record.text)
+        else:
+            context, tokens = encode_prompt(tokenizer, record.prompt, chat=True), plain_tokens(tokenizer, record.text)
+        room = self._limit - len(tokens)
+        if not tokens or room < 1:
+            return None
+        self.prompts_cut += len(context) > room
+        return Encoded(context[-room:], tokens)
+
+    def _batch_losses(self, texts: list[Encoded]) -> list[float]:
+        contexts = list(dict.fromkeys(tuple(text.context) for text in texts))
+        fits = max(map(len, contexts)) + max(len(text.text) for text in texts) <= self._limit
+        if len(contexts) < len(texts) and fits and takes_padding(self._model):
+            hidden, targets = self._read_after_shared_contexts(texts, contexts)
+        else:
+            hidden, targets = read_texts(Body(self._model), texts)
+        step = max(1, _LOGITS_AT_A_TIME // self._head.vocabulary)
+        losses = [
+            torch.nn.functional.cross_entropy(self._head(part), wanted, reduction="none").cpu()
+            for part, wanted in zip(hidden.split(step), targets.split(step), strict=True)
+        ]
+        return [float(own.sum()) for own in torch.cat(losses).double().split([len(text.text) for text in texts])]
+
+    def _read_after_shared_contexts(
+        self, texts: list[Encoded], contexts: list[tuple[int, ...]]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """What `read_texts` gives, with each distinct context run once."""
+        device, length = self._model.device, max(len(text.text) for text in texts)
+        tokens, mask = pad_left(contexts, device)
+        parents = torch.tensor([contexts.index(tuple(text.context)) for text in texts], device=device)
+        new = torch.tensor([text.text + [0] * (length - len(text.text)) for text in texts], device=device)
+        runner = Runner(self._model)
+        hidden = runner.advance(tokens, mask)[parents, None]
+        if length > 1:
+            runner.select(parents)
+            grown_mask = torch.nn.functional.pad(mask[parents], (0, length - 1), value=1)
+            later = runner.read(torch.cat([tokens[parents], new[:, :-1]], 1), grown_mask)
+            hidden = torch.cat([hidden, later[:, 1 - length :]], 1)
+        wanted = torch.arange(length, device=device) < new.new_tensor([[len(text.text)] for text in texts])
+        return hidden[wanted], new[wanted]

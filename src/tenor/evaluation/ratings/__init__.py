@@ -1,0 +1,1 @@
+"""Human rating: blind sheets out, filled sheets back."""
