@@ -14,7 +14,7 @@ from tests.tiny import PROMPTS, texts
 def test_greedy_text_in_a_batch_is_that_of_transformers_alone(tokenizer, architecture):
     model = tiny.model(architecture)
     arguments = {"max_new_tokens": 12, "repetition_penalty": 1.3, "do_sample": False}
-    expected = [tiny.continuations(model, [prompt], **arguments)[0] for prompt in PROMPTS]
+    expected = [tiny.continuations(model, [prompt], use_cache=False, **arguments)[0] for prompt in PROMPTS]
     assert texts(tenor.generate(model, tokenizer, PROMPTS, n=2, **arguments))[1::2] == expected
 
 
