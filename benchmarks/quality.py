@@ -47,7 +47,7 @@ class Run:
 
     title: str
     control: Path | None = None
-    guard: Any = "auto"
+    guard: int | None = None
     strength: float = 1.0
 
 
@@ -120,8 +120,7 @@ def table(name: str, runs: Sequence[Run]) -> None:
         return report(samples_file(protocol, Run("", None, guard)), judge_name, protocol.label).perplexity
 
     def row(run: Run) -> list[str]:
-        guard = run.guard if run.guard != "auto" else run.control and tenor.load(run.control).options["guard"]
-        path = samples_file(protocol, Run(run.title, run.control, guard, run.strength))
+        guard, path = run.guard, samples_file(protocol, run)
         found = report(path, judge_name, protocol.label)
         return [
             run.title,
@@ -144,9 +143,13 @@ def share(samples: Path, judge_name: str, label: str) -> str:
 
 def defaults(name: str) -> list[Run]:
     control = trained(arguments, PROTOCOLS[name].dataset)
-    guard = tenor.load(control).options["guard"]
+    guard = tenor.load(control)._options.guard_toward(PROTOCOLS[name].toward)
     steered = [Run("CHRT, defaults" + f", strength {s:g}" * (s != 1), control, guard, s) for s in arguments.strengths]
-    return [Run("Base", None, None), Run(f"Base, guard {guard}", None, guard), *steered]
+    return [Run("Base"), *([Run(f"Base, guard {guard}", None, guard)] if guard else []), *steered]
+
+
+def without_guarded_base(name: str) -> list[Run]:
+    return [run for run in defaults(name) if run.control or not run.guard]
 
 
 def paper_form(title: str, dataset: str, weight: str, **options: Any) -> Run:
@@ -155,7 +158,7 @@ def paper_form(title: str, dataset: str, weight: str, **options: Any) -> Run:
 
 def run_part(part: str) -> None:
     if part == "negative":
-        files = {run.title: samples_file(PROTOCOLS[part], run) for run in [defaults(part)[0], *defaults(part)[2:]]}
+        files = {run.title: samples_file(PROTOCOLS[part], run) for run in without_guarded_base(part)}
         rows = ([title, share(path, SENTIMENT_JUDGE, "negative")] for title, path in files.items())
         print_table(["Toward negative", "Share"], rows)
     elif part in PROTOCOLS:
@@ -170,7 +173,7 @@ def run_part(part: str) -> None:
         titles = [f"{shape['blocks']}, κ = {shape.get('kappa', 0.5)}" for shape in shapes]
         table("S", [paper_form(title, "sst2", "1/3", **shape) for title, shape in zip(titles, shapes, strict=True)])
     else:
-        files = {run.title: samples_file(PROTOCOLS["S"], run) for run in defaults("S")[::2]}
+        files = {run.title: samples_file(PROTOCOLS["S"], run) for run in without_guarded_base("S")[::-1]}
         rows = ([title, share(path, arguments.nli_judge, "positive")] for title, path in files.items())
         print_table(["S", f"Share under {arguments.nli_judge}"], rows)
 

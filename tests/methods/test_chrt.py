@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import tenor
+from tenor.decoding.steering import guard_size
 from tenor.methods import guiders
-from tenor.methods.calibration import scale_for_divergence
-from tenor.methods.chrt import equations, states
+from tenor.methods.calibration import label_scales, scale_for_divergence
+from tenor.methods.chrt import equations, fitting, states
 from tenor.methods.chrt.transformation import Transformation
 from tests import tiny
 
@@ -44,6 +45,19 @@ def test_the_scale_meets_the_asked_divergence():
     # softmax([ln 3, 0]) is (3/4, 1/4), whose divergence from (1/2, 1/2) is 0.130812.
     scale = scale_for_divergence(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]), 0.130812)
     assert scale == pytest.approx(1.098612, abs=1e-3)
+
+
+def test_no_label_is_scaled_far_beyond_the_others():
+    assert label_scales([1.0, 1.4, 2.0, 4.0]) == ([1.0, 1.4, 1.5, 1.5], [False, False, False, True])
+
+
+def test_a_gentle_label_is_unguarded_unless_the_user_sets_a_guard(model, monkeypatch, tmp_path):
+    monkeypatch.setattr(fitting, "label_scales", lambda needed: (needed, [True, False]))
+    tiny.train(model, epochs=1).save_pretrained(tmp_path / "c")
+    control = tenor.load(tmp_path / "c")
+    steers = [control.toward("digits"), control.away_from("letters"), control.toward("letters")]
+    steers += [control.with_options(guard=9).toward("digits"), tiny.train(model, epochs=1, guard=9).toward("digits")]
+    assert [guard_size(steer, "auto", model) for steer in steers] == [None, None, 200, 9, 9]
 
 
 def test_a_larger_lambda_preserves_more(model):

@@ -53,6 +53,8 @@ def methods(name: Annotated[str | None, Argument(metavar="[NAME]", help="A metho
 
 
 def _typed(value: object) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{label}:{_typed(own)}" for label, own in value.items())
     if isinstance(value, float):
         return f"{value:.4g}"
     return "off" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -30,6 +30,8 @@ def _off_is_none(value: object) -> object:
 Number = Annotated[float, BeforeValidator(_from_fraction)]
 CountOrOff = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_off_is_none)]
 PositiveOrOff = Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(_off_is_none)]
+# By label where training found that the labels need different guards.
+GuardSetting = CountOrOff | dict[str, CountOrOff]
 
 
 def guard_field(default: int | None) -> Any:
@@ -50,7 +52,11 @@ class Options(BaseModel):
     chat: Literal["auto"] | bool = Field(
         "auto", description="Learn each text as an assistant's turn. 'auto': if the tokenizer has a chat template."
     )
-    guard: CountOrOff = guard_field(None)
+    guard: # By label where training found that the labels need different guards.
+GuardSetting = guard_field(None)
+
+    def guard_toward(self, label: str) -> int | None:
+        return self.guard.get(label) if isinstance(self.guard, dict) else self.guard
 
     @classmethod
     def names(cls, *, at_generation: bool = False) -> list[str]:

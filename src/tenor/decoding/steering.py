@@ -1,6 +1,7 @@
 """The steers of one batch, bound to a model: how shifts add at each seam, and the guard."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -33,7 +34,12 @@ def check_controls(steers: Sequence[Steer], model: PreTrainedModel, tokenizer: P
 def guard_size(steer: Steer, guard: Guard, model: PreTrainedModel) -> int | None:
     """How many tokens the guard leaves a row, or None if it leaves them all."""
     if guard == "auto":
-        guard = min(filter(None, (control._options.guard for control, _ in steer._terms)), default=None)
+        own = (
+            control._options.guard_toward(label)
+            for control, strengths in steer._label_strengths().items()
+            for label in compress(control.labels, strengths)
+        )
+        guard = min(filter(None, own), default=None)
     return guard if isinstance(guard, int) and guard < head_shape(model)[0] else None
 
 

@@ -20,8 +20,11 @@ class Chrt(Method[ChrtOptions]):
 
     def train(self, job: TrainingJob[ChrtOptions]) -> Trained[ChrtOptions]:
         options = settle(job.options, job.model, job.texts)
-        transformations = fit_transformations(job.model, guided_states(job.model, job.texts, options), options)
+        transformations, gentle = fit_transformations(job.model, guided_states(job.model, job.texts, options), options)
         settled = options.model_copy(update={"divergence": options.wanted_divergence})
+        if any(gentle) and "guard" not in options.model_fields_set:
+            guards = {label: None if spared else options.guard for label, spared in zip(job.texts, gentle, strict=True)}
+            settled = settled.model_copy(update={"guard": guards})
         return Trained(dict(transformations.cpu().state_dict()), settled)
 
     def bind(self, trained: Trained[ChrtOptions], labels: int, model: PreTrainedModel) -> HiddenSeam:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from tenor.core.console import Advance, progress
 from tenor.core.model.head import Head
 from tenor.core.optimiser import Optimiser
-from tenor.methods.calibration import PLACES, likeliest, scale_for_divergence
+from tenor.methods.calibration import PLACES, label_scales, likeliest, scale_for_divergence
 from tenor.methods.chrt.equations import contrast_pair, contrastive_loss, joint_loss, preservation_loss
 from tenor.methods.chrt.options import ChrtOptions
 from tenor.methods.chrt.states import States
@@ -19,22 +19,24 @@ _STATES_A_STEP = 256
 _STATES_FOR_STATISTICS = 8192
 
 
-def fit_transformations(model: PreTrainedModel, states: States, options: ChrtOptions) -> nn.ModuleList:
-    """One transformation for each label."""
+def fit_transformations(
+    model: PreTrainedModel, states: States, options: ChrtOptions
+) -> tuple[nn.ModuleList, list[bool]]:
+    """One transformation for each label, and whether each steers so gently that it needs no guard."""
     count, labels, _ = states.guided.shape
-    device = model.device
-    sample = states.base[torch.randperm(count)[:_STATES_FOR_STATISTICS]].to(device)
+    sample = states.base[torch.randperm(count)[:_STATES_FOR_STATISTICS]].to(model.device)
     with progress("Training the transformations", labels * options.epochs * count) as advance:
         fitted = [_fit(states, label, sample, options, advance) for label in range(labels)]
-    if (nats := options.wanted_divergence) is not None:
-        with torch.no_grad():
-            hidden = sample[:PLACES]
-            head = Head(model)
-            logits, tokens = likeliest(head, hidden.to(model.dtype))
-            for transformation in fitted:
-                moved = head.own_tokens(transformation(hidden).to(model.dtype), tokens) - logits
-                transformation.scale.fill_(scale_for_divergence(logits, moved, nats))
-    return nn.ModuleList(fitted)
+    if (nats := options.wanted_divergence) is None:
+        return nn.ModuleList(fitted), [False] * labels
+    with torch.no_grad():
+        hidden, head = sample[:PLACES], Head(model)
+        logits, tokens = likeliest(head, hidden.to(model.dtype))
+        shifts = [head.own_tokens(each(hidden).to(model.dtype), tokens) - logits for each in fitted]
+        scales, gentle = label_scales([scale_for_divergence(logits, shift, nats) for shift in shifts])
+    for transformation, scale in zip(fitted, scales, strict=True):
+        transformation.scale.fill_(scale)
+    return nn.ModuleList(fitted), gentle
 
 
 def _fit(states: States, label: int, sample: Tensor, options: ChrtOptions, advance: Advance) -> Transformation:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from tenor.core.options import CountOrOff, Number, PositiveOrOff, guard_field
+from tenor.core.options import GuardSetting, Number, PositiveOrOff, guard_field
 from tenor.methods.calibration import USUAL_DIVERGENCE
 from tenor.methods.guiders import GuiderOptions
 
@@ -25,7 +25,7 @@ class ChrtOptions(GuiderOptions):
         description="Scale τ so that strength 1 moves the next token's distribution by this many nats, or 'off'. "
         f"'auto': {USUAL_DIVERGENCE}, but off if lambda is given, so that λ sets the strength as in the paper.",
     )
-    guard: CountOrOff = guard_field(200)
+    guard: GuardSetting = guard_field(200)
 
     @property
     def wanted_divergence(self) -> float | None:
