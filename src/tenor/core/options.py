@@ -52,8 +52,7 @@ class Options(BaseModel):
     chat: Literal["auto"] | bool = Field(
         "auto", description="Learn each text as an assistant's turn. 'auto': if the tokenizer has a chat template."
     )
-    guard: # By label where training found that the labels need different guards.
-GuardSetting = guard_field(None)
+    guard: GuardSetting = guard_field(None)
 
     def guard_toward(self, label: str) -> int | None:
         return self.guard.get(label) if isinstance(self.guard, dict) else self.guard
