@@ -48,7 +48,7 @@ def test_the_scale_meets_the_asked_divergence():
 
 
 def test_no_label_is_scaled_far_beyond_the_others():
-    assert label_scales([1.0, 1.4, 2.0, 4.0]) == ([1.0, 1.4, 1.5, 1.5], [False, False, False, True])
+    assert label_scales([1.0, 1.4, 2.0, 4.0]) == ([1.0, 1.4, 1.0, 1.0], [False, False, True, True])
 
 
 def test_a_gentle_label_is_unguarded_unless_the_user_sets_a_guard(model, monkeypatch, tmp_path):

@@ -11,7 +11,7 @@ USUAL_DIVERGENCE = 0.54
 PLACES, _LIKELIEST_TOKENS = 2048, 200
 # A shift that would need more than this has learned nothing, and scaling it would only amplify noise.
 LARGEST_SCALE = 100.0
-_WIDEST_SPREAD, _GENTLE_SHARE = 1.5, 0.5
+_WIDEST_SPREAD = 1.75
 
 
 def likeliest(head: Head, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,11 +36,11 @@ def scale_for_divergence(logits: Tensor, shift: Tensor, nats: float) -> float:
 
 
 def label_scales(needed: list[float]) -> tuple[list[float], list[bool]]:
-    """Each label's scale, from the one `needed` to reach the divergence, and whether it is left far short of that.
+    """Each label's scale, from the one `needed` to reach the divergence, and whether it is left gentle instead.
 
     A label that is mostly the absence of another, as nontoxic is, works by lowering tokens that were unlikely already.
     That barely moves the distribution, and scaling it until it does amplifies only the subject matter of its texts.
     Left gentle, it promotes no odd token, and a guard would cost it variety for nothing.
     """
-    most = _WIDEST_SPREAD * min(needed)
-    return [min(scale, most) for scale in needed], [most < _GENTLE_SHARE * scale for scale in needed]
+    gentle = [scale > _WIDEST_SPREAD * min(needed) for scale in needed]
+    return [min(needed) if spared else scale for scale, spared in zip(needed, gentle, strict=True)], gentle
