@@ -1,10 +1,10 @@
-"""Train a control for a chat model through its template, and measure its replies to a few requests."""
+"""Train a control for a chat model on the demo's sentences, and measure its replies to a few requests."""
 
 from collections.abc import Iterator
+from importlib.resources import files
 
 import tenor
-from benchmarks.common import SENTIMENT_JUDGE, parser, print_table
-from benchmarks.controls import trained
+from benchmarks.common import SENTIMENT_JUDGE, cache_path, parser, print_table
 from tenor.core.model.loading import load_model, load_tokenizer
 
 _SUBJECTS = ["Monday mornings", "airport food", "a rainy day", "your commute", "city life", "a long meeting"]
@@ -14,7 +14,11 @@ REQUESTS = [f"Describe {subject} in one sentence." for subject in _SUBJECTS]
 
 
 def rows() -> Iterator[list[str]]:
-    control = tenor.load(trained(arguments, "sst2", token_budget=arguments.token_budget))
+    if not (folder := cache_path(arguments, "controls", "demo")).exists():
+        tenor.train(str(files("tenor") / "demo_data"), model=arguments.model, device=arguments.device).save_pretrained(
+            folder
+        )
+    control = tenor.load(folder)
     model, tokenizer = load_model(arguments.model, arguments.device), load_tokenizer(arguments.model)
     for label in (None, *control.labels):
         steer = control.toward(label) if label else None
@@ -34,7 +38,6 @@ def rows() -> Iterator[list[str]]:
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_argument("--token-budget", type=int, default=32_000, help="of the control")
-    flags.add_argument("--samples", type=int, default=4, help="replies to each request")
+    flags.add_argument("--samples", type=int, default=3, help="replies to each request")
     arguments = flags.parse_args()
     print_table(["Replies", "Share positive", "Ended by themselves", "Words", "Topicality"], list(rows()))

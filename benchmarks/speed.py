@@ -63,7 +63,7 @@ def same_share(guard: Any) -> str:
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--repeats", type=int, default=5, help="timed runs of Bulk; Single gets three times as many")
-    flags.add_argument("--batch-sizes", type=int, nargs="+", default=[50, 100, 200], help="to try for the baseline")
+    flags.add_argument("--batch-sizes", type=int, nargs="+", default=[50, 200], help="to try for the baseline")
     flags.add_argument("--agreement-samples", type=int, default=13, help="samples a prompt in the test of batching")
     flags.add_argument("--agreement-batch", type=int, default=1, help="the batch size to compare with the automatic")
     arguments = flags.parse_args()
