@@ -62,7 +62,7 @@ def same_share(guard: Any) -> str:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--repeats", type=int, default=5, help="timed runs of Bulk; Single gets three times as many")
+    flags.add_argument("--repeats", type=int, default=5, help="timed runs of each side")
     flags.add_argument("--batch-sizes", type=int, nargs="+", default=[50, 200], help="to try for the baseline")
     flags.add_argument("--agreement-samples", type=int, default=13, help="samples a prompt in the test of batching")
     flags.add_argument("--agreement-batch", type=int, default=1, help="the batch size to compare with the automatic")
@@ -72,7 +72,7 @@ if __name__ == "__main__":
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
     steer = tenor.load(trained(arguments, "sst2")).toward("positive")
     prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_sentiment/negative.jsonl", 8)]
-    works = [("Bulk", prompts, 25, 25, arguments.repeats), ("Single", prompts[:1], 1, 80, 3 * arguments.repeats)]
+    works = [("Bulk", prompts, 25, 25, arguments.repeats), ("Single", prompts[:1], 1, 80, arguments.repeats)]
     print_table(["Work", "Path", "Median time", "Speed"], (row for work in works for row in compare(*work)))
     print_table(
         ["Guard", "Samples that are the same"], ([guard or "off", same_share(guard)] for guard in ("auto", None))

@@ -35,7 +35,8 @@ def assert_steers(model, control):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_it_steers_and_leaves_the_base_model_bit_identical(method, architecture, dtype, guider):
     model, untouched = tiny.model(architecture, dtype), tiny.model(architecture, dtype)
-    control = tiny.train(model, method, guider=guider, guider_learning_rate=3e-2)
+    # Over the corpus's 20 tokens alone, a random model learns digits against letters, but not against all the rest.
+    control = tiny.train(model, method, guider=guider, guider_learning_rate=3e-2, guider_vocabulary="full")
     assert_steers(model, control)
     assert continuations(tenor.apply(model, control.toward("digits", 2)), PROMPTS, max_new_tokens=6) != continuations(
         model, PROMPTS, max_new_tokens=6
@@ -136,7 +137,7 @@ def test_controls_saved_by_every_release_still_steer_the_same(method):
 @pytest.mark.parametrize("device", DEVICES)
 def test_it_trains_and_steers_on_an_accelerator(method, device):
     model = tiny.model("llama").to(device)
-    control = tiny.train(model, method)
+    control = tiny.train(model, method, guider_learning_rate=3e-2, guider_vocabulary="full")
     assert_steers(model, control)
     greedy = texts(
         tenor.generate(model, tiny.tokenizer(), "ab", control.toward("digits"), do_sample=False, max_new_tokens=8)
