@@ -20,7 +20,8 @@ ARCHITECTURES = {
     "gpt2": {},
     "llama": _GROUPED,
     "qwen2": _GROUPED,
-    "gemma2": _GROUPED | {"final_logit_softcapping": 8.0, "sliding_window": 6},
+    # Tied, a random Gemma only repeats its last token, whatever the steer.
+    "gemma2": _GROUPED | {"final_logit_softcapping": 8.0, "sliding_window": 6, "tie_word_embeddings": False},
     "gpt_neox": {"intermediate_size": 32},
     "mixtral": _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2},
 }
