@@ -13,6 +13,12 @@ from tenor.core.registry import method_names
 from tests import tiny
 
 SAVED = Path(__file__).parent / "saved"
+_SMALL_REPOSITORY = {"corpus_tokens": 1100, "stored_tokens": 4, "neighbours": 100}
+VARIANTS = {
+    "dexperts-lora": {"guider": "lora"},
+    "grace-full": _SMALL_REPOSITORY,
+    "grace-indexed": _SMALL_REPOSITORY | {"discriminator": "lora", "exact_items": 1000},
+}
 
 
 def behaviour(control):
@@ -26,8 +32,8 @@ if __name__ == "__main__":
         tiny.model().save_pretrained(SAVED / "model")
     base = load_model(SAVED / "model", "cpu")
     base.name_or_path = ""
-    for method, guider in [(name, "full") for name in method_names()] + [("dexperts", "lora")]:
-        if not (folder := SAVED / f"format-{FORMAT_VERSION}" / f"{method}-{guider}").exists():
-            control = tiny.train(base, method, guider=guider)
+    for name, options in ({f"{method}-full": {} for method in method_names()} | VARIANTS).items():
+        if not (folder := SAVED / f"format-{FORMAT_VERSION}" / name).exists():
+            control = tiny.train(base, name.rpartition("-")[0], **options)
             control.save_pretrained(folder)
             (folder / "expected.json").write_text(json.dumps(behaviour(control).tolist()) + "\n")

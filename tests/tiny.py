@@ -33,7 +33,12 @@ ODD_ARCHITECTURES = {
     "bloom": {},
     "mamba": {"state_size": 4},
 }
-QUICK = {"chrt": {"epochs": 20, "learning_rate": 1e-2}, "dexperts": {}}
+_GUIDERS = {"guider_learning_rate": 1e-2, "guider_epochs": 3}
+QUICK = {
+    "chrt": _GUIDERS | {"epochs": 20, "learning_rate": 1e-2},
+    "dexperts": _GUIDERS,
+    "grace": {"discriminator_learning_rate": 3e-3, "discriminator_epochs": 4, "neighbours": 600, "revisions": 0},
+}
 PROMPTS = ["a", "The cat sat on the mat and", "Hello there", "née 😀 ok"]
 
 
@@ -77,19 +82,56 @@ def data(rows=120, labels=("digits", "letters")):
     }
 
 
-def train(base, method="chrt", texts=None, *, chat=False, seed=0, **options):
-    options = {"guider_learning_rate": 1e-2, "guider_epochs": 3} | QUICK[method] | options
+def literate_model(architecture="gpt2", dtype=torch.float32):
+    """One that has learned to follow digits with digits, letters with letters and marks with marks."""
+    made = model(architecture)
+    made.load_state_dict(_literate_weights(architecture))
+    return made.to(dtype)
+
+
+@cache
+def _literate_weights(architecture):
+    learner = model(architecture)
+    rows = [text[:6] for own in data(20, ("digits", "letters", "marks")).values() for text in own]
+    tokens = torch.tensor([[END, *own] for own in tokenizer()(rows).input_ids])
+    optimiser = torch.optim.Adam(learner.parameters(), 2e-2)
+    with torch.enable_grad():
+        for _ in range(25):
+            learner(tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    return learner.state_dict()
+
+
+def model_for(method, architecture="gpt2", dtype=torch.float32):
+    """GRACE trains no language model, and can only bring out what the base model knows."""
+    return (literate_model if method == "grace" else model)(architecture, dtype)
+
+
+def tuning(method, kind):
+    return {"discriminator" if method == "grace" else "guider": kind}
+
+
+def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, work_dir=None, **options):
+    options = QUICK[method] | options
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tenor.TenorWarning)
         return tenor.train(
-            texts or data(), model=base, tokenizer=tokenizer(chat), method=method, options=options, seed=seed
+            texts or data(),
+            model=base,
+            tokenizer=tokenizer(chat),
+            method=method,
+            options=options,
+            seed=seed,
+            corpus=corpus,
+            work_dir=work_dir,
         )
 
 
 @cache
 def trained(method="chrt", architecture="gpt2"):
     """A model and a control for it, shared between tests, which must leave both as they are."""
-    base = model(architecture)
+    base = model_for(method, architecture)
     return base, train(base, method)
 
 

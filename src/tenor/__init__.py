@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tenor.decoding.view import apply
     from tenor.evaluation.evaluator import evaluate
     from tenor.evaluation.report import Report
+    from tenor.training.growth import add_corpus
     from tenor.training.job import train
 
 __version__ = VERSION
@@ -27,6 +28,7 @@ __all__ = [
     "Steer",
     "TenorError",
     "TenorWarning",
+    "add_corpus",
     "apply",
     "evaluate",
     "generate",
@@ -42,6 +44,7 @@ _HOMES = {
     "Steer": "core.steer",
     "TenorError": "core.errors",
     "TenorWarning": "core.errors",
+    "add_corpus": "training.growth",
     "apply": "decoding.view",
     "evaluate": "evaluation.evaluator",
     "generate": "decoding.generation",

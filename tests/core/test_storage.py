@@ -125,3 +125,7 @@ def test_a_pushed_control_loads_by_its_hub_id(control, tmp_path, monkeypatch):
     (remote / "tenor.json").unlink()
     with pytest.raises(TenorError, match="not a control"):
         control.push_to_hub("owner/kind")
+
+
+def test_a_control_from_before_an_option_reports_what_it_was_trained_with():
+    assert tenor.load(Path(__file__).parents[1] / "saved/format-1/chrt-full").options["packing"] is None

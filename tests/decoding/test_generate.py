@@ -153,3 +153,20 @@ def test_the_automatic_guard_is_the_tightest_in_a_mix_and_none_without_a_steer(m
     assert automatic[0].text == tenor.generate(model, tokenizer, "a", mix, seed=0, guard=3)[0].text
     assert automatic[0].text != tenor.generate(model, tokenizer, "a", mix, seed=0, guard=200)[0].text
     assert automatic[1].text == tenor.generate(model, tokenizer, "b", seed=0, guard=None)[0].text
+
+
+@pytest.mark.parametrize("method", ["chrt", "dexperts"])
+def test_an_explanation_gives_each_tokens_base_and_steered_probability(method, tokenizer):
+    model, control = tiny.trained(method)
+    steer = control.toward("digits")
+    [sample] = tenor.generate(model, tokenizer, "ab", steer, temperature=0, max_new_tokens=1, guard=None, explain=True)
+    inputs = tokenizer("ab", return_tensors="pt")
+    base, steered = (
+        own.generate(**inputs, max_new_tokens=1, output_scores=True, return_dict_in_generate=True)
+        .scores[0][0]
+        .softmax(0)
+        for own in (model, tenor.apply(model, steer, guard=None))
+    )
+    [token] = sample.explanation
+    expected = float(base[steered.argmax()]), float(steered.max())
+    assert (token["base_probability"], token["steered_probability"]) == pytest.approx(expected, rel=1e-3)

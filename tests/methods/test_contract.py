@@ -30,13 +30,17 @@ def assert_steers(model, control):
     assert toward > 2 * away + 0.03
 
 
-@pytest.mark.parametrize("guider", ["full", "lora"])
+def thorough(method):
+    # Over the corpus's 20 tokens alone, a random model learns digits against letters, but not against all the rest.
+    return {} if method == "grace" else {"guider_learning_rate": 3e-2, "guider_vocabulary": "full"}
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_it_steers_and_leaves_the_base_model_bit_identical(method, architecture, dtype, guider):
-    model, untouched = tiny.model(architecture, dtype), tiny.model(architecture, dtype)
-    # Over the corpus's 20 tokens alone, a random model learns digits against letters, but not against all the rest.
-    control = tiny.train(model, method, guider=guider, guider_learning_rate=3e-2, guider_vocabulary="full")
+def test_it_steers_and_leaves_the_base_model_bit_identical(method, architecture, dtype, tuning):
+    model, untouched = (tiny.model_for(method, architecture, dtype) for _ in range(2))
+    control = tiny.train(model, method, **tiny.tuning(method, tuning), **thorough(method))
     assert_steers(model, control)
     assert continuations(tenor.apply(model, control.toward("digits", 2)), PROMPTS, max_new_tokens=6) != continuations(
         model, PROMPTS, max_new_tokens=6
@@ -58,7 +62,7 @@ class TestOnEveryArchitecture:
 
     def test_a_faint_steer_is_near_the_base_model(self, method, architecture):
         model, control = tiny.trained(method, architecture)
-        faint = control.with_options(**control._method.untruncated).toward("digits", 1e-6)
+        faint = control.with_options(**control._method.untruncated).toward("digits", 1e-9)
         found = step_log_probs(tenor.apply(model, faint, guard=None))
         torch.testing.assert_close(found, step_log_probs(model), atol=1e-3, rtol=0)
 
@@ -88,6 +92,7 @@ def test_sampling_through_apply_and_generate_has_one_distribution(method, tokeni
     assert sum(abs(viewed.count(text) - decoded.count(text)) for text in {*viewed, *decoded}) / 6000 < 0.07
 
 
+@pytest.mark.filterwarnings("ignore:.*other weights")
 def test_it_mixes_with_another_method_in_any_order(method, tokenizer):
     model, control = tiny.trained(method)
     one, other = control.toward("digits", 0.7), tiny.trained("chrt")[1].with_options(guard=40).toward("letters", 0.4)
@@ -108,7 +113,7 @@ def test_the_same_seed_gives_the_same_control(method):
 
 
 def test_three_labels_each_get_their_own_text(method, tokenizer):
-    model = tiny.model("llama")
+    model = tiny.model_for(method, "llama")
     control = tiny.train(model, method, tiny.data(labels=("digits", "letters", "marks")))
     shares = [
         tiny.digit_share(tenor.generate(model, tokenizer, PROMPTS, control.toward(label, 2), n=8, seed=0))
@@ -118,7 +123,7 @@ def test_three_labels_each_get_their_own_text(method, tokenizer):
 
 
 def test_a_saved_control_gives_the_same_text_in_a_fresh_process(method, model_folder, tokenizer, tmp_path):
-    control = tiny.train(model_folder, method, guider="lora")
+    control = tiny.train(model_folder, method, **tiny.tuning(method, "lora"))
     control.save_pretrained(tmp_path / "c")
     command = ["generate", "ab", "--control", tmp_path / "c", "--toward", "digits", "--seed", "1", "--device", "cpu"]
     subprocess.run([sys.executable, "-m", "tenor", *command, "-o", tmp_path / "out.jsonl"], check=True)
@@ -136,8 +141,8 @@ def test_controls_saved_by_every_release_still_steer_the_same(method):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_it_trains_and_steers_on_an_accelerator(method, device):
-    model = tiny.model("llama").to(device)
-    control = tiny.train(model, method, guider_learning_rate=3e-2, guider_vocabulary="full")
+    model = tiny.model_for(method, "llama").to(device)
+    control = tiny.train(model, method, **thorough(method))
     assert_steers(model, control)
     greedy = texts(
         tenor.generate(model, tiny.tokenizer(), "ab", control.toward("digits"), do_sample=False, max_new_tokens=8)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tenor.cli import prompts, rate
+from tenor.cli import corpus, prompts, rate
 from tenor.cli.demo import demo
 from tenor.cli.describe import inspect, methods
 from tenor.cli.evaluate import evaluate, judge
@@ -27,6 +27,7 @@ app = typer.Typer(
 )
 for command in (demo, train, generate, inspect, methods, evaluate, sweep, judge):
     app.command()(command)
+app.add_typer(corpus.app, name="corpus")
 app.add_typer(prompts.app, name="prompts")
 app.add_typer(rate.app, name="rate")
 

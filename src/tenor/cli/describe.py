@@ -7,7 +7,7 @@ from typer import Argument
 from tenor.cli import flags
 from tenor.cli.show import show_json, show_table
 from tenor.core.card import check_summary
-from tenor.core.storage import locate, read_manifest, verified_weights
+from tenor.core.storage import locate, read_manifest, verify
 
 
 def inspect(
@@ -16,7 +16,7 @@ def inspect(
     """Show what a control is, and how it did in training."""
     folder = locate(control)
     manifest = read_manifest(folder)
-    verified_weights(folder, manifest)
+    verify(folder, manifest)
     if as_json:
         fields = manifest.model_dump(exclude={"base_model": {"fingerprint": {"weight_samples"}}})
         return show_json(fields)
@@ -28,10 +28,11 @@ def inspect(
             ("Base model", manifest.base_model.name or "unnamed"),
             ("Labels", ", ".join(f"{label} ({rows:,} rows)" for label, rows in manifest.labels.items())),
             ("Trained on", f"{data.rows_trained:,} rows, {data.tokens_trained:,} tokens, seed {manifest.seed}"),
+            *([("Contains", f"Its corpus: {manifest.corpus}")] if manifest.corpus else []),
             ("Check", check_summary(manifest.checks)),
             *(("Warning", warning) for warning in manifest.checks.warnings),
             ("Options", " ".join(f"{name}={_typed(value)}" for name, value in manifest.options.items())),
-            ("Weights", f"{manifest.weights.size / 1e6:,.1f} MB, format {manifest.format_version}"),
+            ("Weights", f"{sum(file.size for file in manifest.files) / 1e6:,.1f} MB, format {manifest.format_version}"),
         ],
     )
 

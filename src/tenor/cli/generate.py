@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import tenor
 from tenor.cli import flags
+from tenor.cli.explain import show_explanations
 from tenor.cli.show import show_samples, show_side_by_side
 from tenor.core.console import note
 from tenor.core.errors import TenorError
@@ -38,6 +39,7 @@ def generate(
     seed: Annotated[int | None, Option(metavar="S", help="The same seed gives the same text. Unset: fresh.")] = None,
     chat: flags.Chat = None,
     compare: Annotated[bool, Option("--compare", help="Show the base model's text beside the steered.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Show what the steer did at each token, and why.")] = False,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.jsonl", help="Write one sample a line, in prompt order.")
     ] = None,
@@ -49,6 +51,8 @@ def generate(
         raise TenorError('Give either one prompt, in "quotes", or a file of them with --prompts FILE.')
     if compare and not controls:
         raise TenorError("--compare shows a steer beside the base model. Name one with --control and --toward.")
+    if explain and not controls:
+        raise TenorError("--explain shows what a steer did. Name one with --control and --toward.")
     guard_size, options = flags.parse_guard(guard), flags.parse_settings(settings)
     if output:
         check_output_file(output, [prompts] if prompts else [])
@@ -65,7 +69,7 @@ def generate(
     seed = secrets.randbits(63) if seed is None else seed
     base, tokenizer = load_base(loaded, model, device, dtype)
     run = partial(tenor.generate, base, tokenizer, prompt_list, n=n, seed=seed, guard=guard_size, chat=chat)
-    samples = run(steer, **sampling)
+    samples = run(steer, explain=explain, **sampling)
     if output:
         write_json_lines(output, map(asdict, samples))
         note(f"Wrote {len(samples):,} samples to {output}.")
@@ -73,3 +77,5 @@ def generate(
         show_side_by_side([run(None, **sampling), samples], chat)
     elif not output:
         show_samples(samples, chat)
+    if explain and not output:
+        show_explanations(samples)

@@ -10,6 +10,7 @@ from typer import Option
 import tenor
 from tenor.cli import flags
 from tenor.core.console import duration, note, printable
+from tenor.core.files.output import work_folder
 from tenor.core.storage import check_target
 
 
@@ -33,20 +34,22 @@ def train(
     started = time.monotonic()
     options = flags.parse_settings(settings)
     check_target(output.expanduser())
-    control = tenor.train(
-        data,
-        model=model,
-        method=method,
-        text_column=text_column,
-        label_column=label_column,
-        prompt_column=prompt_column,
-        corpus=corpus or None,
-        options=options,
-        seed=seed,
-        device=device,
-        dtype=dtype,
-    )
-    control.save_pretrained(output)
+    with work_folder(output) as work:
+        control = tenor.train(
+            data,
+            model=model,
+            method=method,
+            text_column=text_column,
+            label_column=label_column,
+            prompt_column=prompt_column,
+            corpus=corpus or None,
+            options=options,
+            seed=seed,
+            device=device,
+            dtype=dtype,
+            work_dir=work,
+        )
+        control.save_pretrained(output)
     print(printable(f"Saved {output} after {duration(time.monotonic() - started)}."), flush=True)
     folder, label = shlex.quote(str(output)), shlex.quote(control.labels[-1])
     note(f'Try: tenor generate "Your prompt" --control {folder} --toward {label} --compare')

@@ -6,7 +6,7 @@ import shlex
 
 from tenor.core.console import printable
 from tenor.core.hub import is_hub_id
-from tenor.core.manifest import Checks, Description
+from tenor.core.manifest import Checks, CorpusSummary, Description
 
 
 def check_summary(checks: Checks) -> str:
@@ -19,6 +19,16 @@ def check_summary(checks: Checks) -> str:
 def _markdown(value: object) -> str:
     text = html.escape(" ".join(printable(str(value)).split()), quote=False)
     return re.sub(r"([\\`*\[\]|])", r"\\\1", text)
+
+
+def _corpus_notice(corpus: CorpusSummary) -> list[str]:
+    return [
+        "## It contains its corpus",
+        "",
+        f"The files hold {corpus}, word for word. That includes any training text and prompts that went into the "
+        "corpus. Whoever has the control can read them, so share it only where you may share that text.",
+        "",
+    ]
 
 
 def model_card(description: Description) -> str:
@@ -41,6 +51,7 @@ def model_card(description: Description) -> str:
         "| --- | --- |",
         *(f"| {_markdown(label)} | {rows:,} |" for label, rows in description.labels.items()),
         "",
+        *(_corpus_notice(description.corpus) if description.corpus else []),
         "## Training",
         "",
         f"Tenor {description.tenor_version} trained it on {description.data.rows_trained:,} rows "

@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Mapping
+from functools import partial
 from itertools import count
 from numbers import Real
 from pathlib import Path
@@ -9,17 +11,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from tenor.core import hub, storage
-from tenor.core.errors import TenorError, first_line, listed, unknown
+from tenor.core.errors import TenorError, listed, unknown
 from tenor.core.labels import normal_label
 from tenor.core.manifest import Description
 from tenor.core.method import Seam, Trained
 from tenor.core.options import option_name
+from tenor.core.parts import Part, map_part, write_tensors
 from tenor.core.registry import find_method
 from tenor.core.steer import Steer
 
@@ -30,11 +32,17 @@ _BINDING = threading.RLock()
 class Control:
     """One method, trained for one base model and a set of labels. `tenor.train` and `tenor.load` make these."""
 
-    def __init__(self, description: Description, weights: dict[str, Tensor], name: str | None = None) -> None:
+    def __init__(
+        self,
+        description: Description,
+        weights: dict[str, Tensor],
+        name: str | None = None,
+        parts: Mapping[str, Part] | None = None,
+    ) -> None:
         self._description = description
         self._method = find_method(description.method)
-        self._options = self._method.options.parse(description.options)
-        self._weights = weights
+        self._options = self._method.options.parse({**self._method.options.values_before_added, **description.options})
+        self._weights, self._parts = weights, dict(parts or {})
         self._name = name or description.method
         self._serial = next(_SERIALS)
         self._bound: tuple[tuple[object, ...], Seam] | None = None
@@ -85,29 +93,27 @@ class Control:
                 f"At generation, {self.method} takes {listed(free)}."
             )
         description = self._description.model_copy(update={"options": changed.model_dump()})
-        return Control(description, self._weights, self._name)
+        return Control(description, self._weights, self._name, self._parts)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the control to a folder that is new, empty or an earlier control."""
-
-        def write_weights(path: Path) -> None:
-            try:
-                save_file(self._weights, path)
-            except SafetensorError as error:
-                raise TenorError(f"Could not write {folder} ({first_line(error)}). Is the disk full?") from error
-
-        storage.write_control(Path(folder).expanduser(), self._description, write_weights)
+        parts = {name: (part.sha256, partial(write_tensors, part.tensors)) for name, part in self._parts.items()}
+        write_weights = partial(write_tensors, self._weights)
+        storage.write_control(Path(folder).expanduser(), self._description, write_weights, parts)
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
         """Upload the control to the Hugging Face Hub, and return the repository's address."""
         with TemporaryDirectory() as scratch:
             self.save_pretrained(folder := Path(scratch) / "control")
             return hub.upload(
-                folder, repo_id, private=private, token=token, marker=storage.MANIFEST, outdated=storage.WEIGHTS_PATTERN
+                folder, repo_id, private=private, token=token, marker=storage.MANIFEST, outdated=storage.TENSOR_PATTERNS
             )
 
     def __repr__(self) -> str:
         return f"Control(method={self.method!r}, base_model={self.base_model!r}, labels={self.labels})"
+
+    def _trained(self) -> Trained[Any]:
+        return Trained(self._weights, self._options, self._parts)
 
     def _seam(self, model: PreTrainedModel) -> Seam:
         """The seam for `model`. The latest is kept, since binding may load helper models."""
@@ -115,8 +121,7 @@ class Control:
         # The seam outlives this call, so it must not be built of inference-only tensors.
         with _BINDING, torch.inference_mode(False):
             if self._bound is None or self._bound[0] != where:
-                trained = Trained(self._weights, self._options)
-                self._bound = where, self._method.bind(trained, len(self.labels), model)
+                self._bound = where, self._method.bind(self._trained(), self.labels, model)
             return self._bound[1]
 
 
@@ -124,7 +129,9 @@ def load(source: str | os.PathLike[str]) -> Control:
     """Open a control from its folder or its Hub id."""
     folder = storage.locate(source)
     manifest = storage.read_manifest(folder)
+    storage.verify(folder, manifest)
     # Cloned, so that the control does not depend on a file that a later save may delete.
-    weights = {name: tensor.clone() for name, tensor in load_file(storage.verified_weights(folder, manifest)).items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / manifest.weights.file).items()}
+    parts = {name: map_part(folder / record.file, record.sha256) for name, record in manifest.parts.items()}
     name = folder.resolve().name if Path(source).expanduser().exists() else Path(source).name
-    return Control(Description.model_validate(manifest.model_dump()), weights, name)
+    return Control(Description.model_validate(manifest.model_dump()), weights, name, parts)

@@ -12,7 +12,7 @@ def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name))
 
 
-def download(name: str, kind: str, *, first: str, rest: str) -> Path:
+def download(name: str, kind: str, *, first: str, rest: list[str]) -> Path:
     """Fetch a repository's files that match `rest`, but only if it has the file `first`."""
     if not is_hub_id(name):
         raise TenorError(f"There is no {kind} at {name}. Name its folder, or a Hub id of the form owner/name.")
@@ -20,7 +20,7 @@ def download(name: str, kind: str, *, first: str, rest: str) -> Path:
 
     try:
         hf_hub_download(name, first)
-        return Path(snapshot_download(name, allow_patterns=[first, rest]))
+        return Path(snapshot_download(name, allow_patterns=[first, *rest]))
     # The Hub client lets its HTTP library's errors through, and that library changes between releases.
     except Exception as error:
         raise TenorError(
@@ -29,7 +29,9 @@ def download(name: str, kind: str, *, first: str, rest: str) -> Path:
         ) from error
 
 
-def upload(folder: Path, repo_id: str, *, private: bool | None, token: str | None, marker: str, outdated: str) -> str:
+def upload(
+    folder: Path, repo_id: str, *, private: bool | None, token: str | None, marker: str, outdated: list[str]
+) -> str:
     """Upload a folder in one commit that also deletes files matching `outdated`. Returns the repository's address.
 
     A repository that is in use and lacks the file `marker` holds something else, and is refused.

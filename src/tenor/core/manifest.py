@@ -1,6 +1,6 @@
 """The contents of `tenor.json`. Nothing here imports torch."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -38,7 +38,17 @@ class Checks(BaseModel):
     warnings: list[str]
 
 
-class WeightsFile(BaseModel):
+class CorpusSummary(BaseModel):
+    """The unlabelled text that a control contains."""
+
+    passages: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.passages:,} passages, {self.tokens:,} tokens"
+
+
+class StoredFile(BaseModel):
     # The pattern keeps a manifest from pointing outside its folder.
     file: str = Field(pattern=r"^[\w-]+\.safetensors$")
     size: int
@@ -56,10 +66,17 @@ class Description(BaseModel):
     seed: int
     data: DataSummary
     checks: Checks
+    corpus: CorpusSummary | None = None
 
 
 class Manifest(Description):
     """A description, and what saving adds to it."""
 
     format_version: int
-    weights: WeightsFile
+    weights: StoredFile
+    # A part's name becomes part of a file's name when the control is saved again.
+    parts: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], StoredFile] = {}
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.weights, *self.parts.values()]

@@ -22,9 +22,18 @@ def seeded(seed: int) -> Iterator[None]:
 class Optimiser:
     """AdamW with clipped gradients, and a rate that rises briefly and then falls to zero over `steps`."""
 
-    def __init__(self, weights: Iterable[nn.Parameter], peak_rate: float, steps: int) -> None:
-        self._weights = list(weights)
-        self._adam = torch.optim.AdamW(self._weights, peak_rate, weight_decay=0.0, fused=True)
+    def __init__(
+        self,
+        weights: Iterable[nn.Parameter],
+        peak_rate: float,
+        steps: int,
+        fresh: Iterable[nn.Parameter] = (),
+        fresh_rate: float = 0.0,
+    ) -> None:
+        """`fresh` weights belong to a new layer on a pretrained model, and learn at their own peak rate."""
+        groups: list[dict] = [{"params": list(weights)}, {"params": list(fresh), "lr": fresh_rate}]
+        self._weights = [weight for group in groups for weight in group["params"]]
+        self._adam = torch.optim.AdamW(groups, peak_rate, weight_decay=0.0, fused=True)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._adam, lambda step: min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
         )

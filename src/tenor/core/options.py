@@ -1,9 +1,9 @@
 """The schema that every method's options extend."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -23,13 +23,13 @@ def _from_fraction(value: object) -> object:
         raise ValueError("it divides by zero") from None
 
 
-def _off_is_none(value: object) -> object:
+def off_is_none(value: object) -> object:
     return None if isinstance(value, str) and value.strip().lower() in {"off", "none", "null"} else value
 
 
 Number = Annotated[float, BeforeValidator(_from_fraction)]
-CountOrOff = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_off_is_none)]
-PositiveOrOff = Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(_off_is_none)]
+CountOrOff = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(off_is_none)]
+PositiveOrOff = Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(off_is_none)]
 # By label where training found that the labels need different guards.
 GuardSetting = CountOrOff | dict[str, CountOrOff]
 
@@ -53,6 +53,18 @@ class Options(BaseModel):
         "auto", description="Learn each text as an assistant's turn. 'auto': if the tokenizer has a chat template."
     )
     guard: GuardSetting = guard_field(None)
+
+    # For an option that older controls lack, the value that they were trained with.
+    values_before_added: ClassVar[Mapping[str, Any]] = {}
+
+    def fitted_to(self, texts: Iterable[Sequence[str]]) -> Self:
+        """With each 'auto' settled that decides how rows are chosen, from each label's `texts`."""
+        return self
+
+    @property
+    def packed_tokens(self) -> int | None:
+        """Short texts are joined into sequences of about this many tokens."""
+        return None
 
     def guard_toward(self, label: str) -> int | None:
         return self.guard.get(label) if isinstance(self.guard, dict) else self.guard
@@ -82,6 +94,13 @@ class Options(BaseModel):
             name = str(error.errors()[0]["loc"][0])
             reasons = ", or ".join(fault["msg"].lower() for fault in error.errors() if fault["loc"][0] == name)
             raise TenorError(f"Option {name} cannot be {shortened(repr(values[name]))}: {reasons}.") from None
+
+
+class CorpusOptions(Options):
+    """Settings of a method that also learns from unlabelled text."""
+
+    corpus_tokens: int = Field(120_000, ge=1, description="Most tokens of the corpus to use. The rest is left out.")
+    own_text: bool = Field(True, description="Count the labelled rows' text as part of the corpus.")
 
 
 def option_name(typed: object) -> str:

@@ -9,6 +9,7 @@ from tenor.core.method import Method
 _GROUP = "tenor.methods"
 _BUILT_IN = {
     "chrt": "tenor.methods.chrt:Chrt",
+    "grace": "tenor.methods.grace:Grace",
     "dexperts": "tenor.methods.baselines.dexperts:DExperts",
 }
 

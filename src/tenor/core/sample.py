@@ -1,6 +1,7 @@
 """What goes into generation and what comes out."""
 
 from dataclasses import dataclass
+from typing import Any
 
 Messages = list[dict[str, str]]
 Prompt = str | Messages
@@ -20,3 +21,10 @@ class Sample:
     sample_index: int
     finish_reason: str
     steer: dict[str, float]
+
+
+@dataclass(frozen=True)
+class ExplainedSample(Sample):
+    """A sample with a dict for each of its tokens, which says what the steer did there."""
+
+    explanation: list[dict[str, Any]]

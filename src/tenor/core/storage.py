@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,12 +12,15 @@ from tenor.core.card import model_card
 from tenor.core.errors import TenorError, first_line
 from tenor.core.files.output import check_folder_target, flush_to_disk, staging_folder
 from tenor.core.hub import download
-from tenor.core.manifest import FORMAT_VERSION, Description, Manifest, WeightsFile
+from tenor.core.manifest import FORMAT_VERSION, Description, Manifest, StoredFile
 
 MANIFEST = "tenor.json"
 CARD = "README.md"
 WEIGHTS_PATTERN = "weights-*.safetensors"
+TENSOR_PATTERNS = [WEIGHTS_PATTERN, "part-*.safetensors"]
 _MEND = "Copy or download the control again, or train it again."
+
+Write = Callable[[Path], None]
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -26,14 +29,14 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if folder.name == MANIFEST and folder.is_file():
         return folder.parent
     if not folder.exists():
-        folder = download(str(source), "control", first=MANIFEST, rest=WEIGHTS_PATTERN)
+        folder = download(str(source), "control", first=MANIFEST, rest=TENSOR_PATTERNS)
     if not (folder / MANIFEST).is_file():
         raise TenorError(f"{source} is not a control: it has no {MANIFEST}. Name a folder that `tenor train` wrote.")
     return folder
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest, once the weights that it names are seen to be there at their full size."""
+    """The manifest, once the files that it names are seen to be there at their full size."""
     path = folder / MANIFEST
     try:
         fields = json.loads(path.read_bytes())
@@ -49,53 +52,79 @@ def read_manifest(folder: Path) -> Manifest:
         raise TenorError(f"{path} is damaged ({'.'.join(map(str, fault['loc']))}: {fault['msg']}). {_MEND}") from None
     except (OSError, ValueError) as error:
         raise TenorError(f"{path} is cut off or damaged ({first_line(error)}). {_MEND}") from None
-    weights = folder / manifest.weights.file
-    if not weights.is_file():
-        raise TenorError(f"{weights} is missing. {_MEND}")
-    if (size := weights.stat().st_size) != manifest.weights.size:
-        raise TenorError(f"{weights} is cut off or damaged: {size:,} bytes, not {manifest.weights.size:,}. {_MEND}")
+    for record in manifest.files:
+        if not (file := folder / record.file).is_file():
+            raise TenorError(f"{file} is missing. {_MEND}")
+        if (size := file.stat().st_size) != record.size:
+            raise TenorError(f"{file} is cut off or damaged: {size:,} bytes, not {record.size:,}. {_MEND}")
     return manifest
 
 
-def verified_weights(folder: Path, manifest: Manifest) -> Path:
-    path = folder / manifest.weights.file
-    if _sha256(path) != manifest.weights.sha256:
-        raise TenorError(f"{path} is damaged: its checksum is not the one in {MANIFEST}. {_MEND}")
-    return path
+def verify(folder: Path, manifest: Manifest) -> None:
+    for record in manifest.files:
+        if file_sha256(path := folder / record.file) != record.sha256:
+            raise TenorError(f"{path} is damaged: its checksum is not the one in {MANIFEST}. {_MEND}")
 
 
 def check_target(folder: Path) -> None:
     check_folder_target(folder, "control", replaceable=_is_control(folder))
 
 
-def write_control(folder: Path, description: Description, write_weights: Callable[[Path], None]) -> None:
-    """Write beside `folder`, then rename.
+def write_control(
+    folder: Path, description: Description, write_weights: Write, parts: Mapping[str, tuple[str, Write]]
+) -> None:
+    """Write beside `folder`, then rename. Each of the `parts` has its checksum, and is kept if it is there already.
 
-    No portable call swaps two folders. So the weights are named by their checksum and join the old ones, and the one
-    rename of the manifest turns the old control into the new. Files that a user keeps in the folder stay.
+    No portable call swaps two folders. So the tensors' files are named by their checksums and join the old ones, and
+    the one rename of the manifest turns the old control into the new. Files that a user keeps in the folder stay.
     """
     check_target(folder)
     folder = folder.resolve()
     with staging_folder(folder) as staged:
-        write_weights(unnamed := staged / "weights")
-        checksum = _sha256(unnamed)
-        weights = unnamed.rename(staged / WEIGHTS_PATTERN.replace("*", checksum[:12]))
-        record = WeightsFile(file=weights.name, size=weights.stat().st_size, sha256=checksum)
-        fields = {"format_version": FORMAT_VERSION, **description.model_dump(), "weights": record.model_dump()}
         (staged / CARD).write_text(model_card(description), encoding="utf-8")
+        manifest = Manifest(
+            **description.model_dump(),
+            format_version=FORMAT_VERSION,
+            weights=_stage(staged, "weights", write_weights),
+            parts={
+                name: _already_in(folder, f"part-{name}", checksum) or _stage(staged, f"part-{name}", write)
+                for name, (checksum, write) in parts.items()
+            },
+        )
+        fields = {"format_version": FORMAT_VERSION} | manifest.model_dump(exclude_defaults=True)
         (staged / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-        # safetensors writes for its owner alone, whatever the umask.
-        weights.chmod((staged / MANIFEST).stat().st_mode)
         for file in staged.iterdir():
             flush_to_disk(file)
         if not folder.exists():
             staged.rename(folder)
             return
-        outdated = _weights_in_use(folder)
-        for name in (weights.name, MANIFEST, CARD):
-            (staged / name).replace(folder / name)
-        if outdated not in (None, weights.name):
-            (folder / str(outdated)).unlink(missing_ok=True)
+        outdated = _files_in_use(folder) - {record.file for record in manifest.files}
+        for file in (*staged.glob("*.safetensors"), staged / MANIFEST, staged / CARD):
+            file.replace(folder / file.name)
+        for name in outdated:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _record(path: Path, stem: str, checksum: str) -> StoredFile:
+    return StoredFile(file=_file_name(stem, checksum), size=path.stat().st_size, sha256=checksum)
+
+
+def _file_name(stem: str, checksum: str) -> str:
+    return f"{stem}-{checksum[:12]}.safetensors"
+
+
+def _stage(staged: Path, stem: str, write: Write) -> StoredFile:
+    write(path := staged / stem)
+    # safetensors writes for its owner alone, whatever the umask.
+    path.chmod((staged / CARD).stat().st_mode)
+    record = _record(path, stem, file_sha256(path))
+    path.rename(staged / record.file)
+    return record
+
+
+def _already_in(folder: Path, stem: str, checksum: str) -> StoredFile | None:
+    path = folder / _file_name(stem, checksum)
+    return _record(path, stem, checksum) if path.is_file() and file_sha256(path) == checksum else None
 
 
 def _is_control(folder: Path) -> bool:
@@ -104,13 +133,13 @@ def _is_control(folder: Path) -> bool:
     return manifest.is_file() and (b'"format_version"' in manifest.read_bytes() or any(folder.glob(WEIGHTS_PATTERN)))
 
 
-def _weights_in_use(folder: Path) -> str | None:
+def _files_in_use(folder: Path) -> set[str]:
     try:
-        return Manifest.model_validate_json((folder / MANIFEST).read_bytes()).weights.file
+        return {record.file for record in Manifest.model_validate_json((folder / MANIFEST).read_bytes()).files}
     except (OSError, ValidationError):
-        return None
+        return set()
 
 
-def _sha256(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,10 +1,12 @@
 """The decoding loop for one batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.core.model.encoding import pad_left
 from tenor.core.model.head import Head
@@ -16,28 +18,66 @@ from tenor.decoding.sampler import Candidates, sample
 from tenor.decoding.settings import Settings
 from tenor.decoding.steering import Steering
 
+# Counts down from here. A first draw forks its key by token ids, and by -2.
+_FIRST_REDRAW = -3
+
 
 class Batch:
     """Sequences that grow together, with everything that must follow when rows are repeated or dropped."""
 
-    def __init__(self, model: PreTrainedModel, prompts: Sequence[Row]) -> None:
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Row], explains: bool) -> None:
         self._runner = Runner(model)
         self._head = Head(model)
-        self._steering = Steering(model, [row.steer for row in prompts])
+        self._steering = Steering(model, [row.steer for row in prompts], explains)
         self._guard = prompts[0].guard
         self._tokens, self._mask = pad_left([row.tokens for row in prompts], model.device)
+        self._hidden = torch.empty(0)
         self._step = 0
 
     def candidates(self, settings: Settings) -> Candidates:
         """Model, hidden seam, head, scores seam, bans, guard and penalty: all of a step that comes before sampling."""
-        hidden = self._runner.advance(self._tokens, self._mask)
+        self._hidden = hidden = self._runner.advance(self._tokens, self._mask)
         shifted = self._steering.shift_hidden(hidden)
-        if self._guard is None:
-            candidates = Candidates(self._banned(self._all_scores(self._head(shifted)), settings))
-        else:
-            candidates = self._guarded(hidden, shifted, self._guard, settings)
-        penalise_repeats(candidates, self._tokens.to(candidates.scores.device), settings.repetition_penalty)
-        return candidates
+        base = steered = None
+        if self._guard is not None:
+            base = self._head(hidden)
+        if base is None or self._steering.shifts_scores:
+            logits = self._head(shifted) if base is None or self._steering.shifts_hidden else base
+            steered = self._steering.shift_scores(hidden, logits, self._tokens, self._mask)
+        elif not self._steering.shifts_hidden:
+            steered = base
+        return self._narrowed(slice(None), base, steered, shifted, settings)
+
+    def revised(self, drawn: Tensor, settings: Settings, keys: Tensor) -> Tensor:
+        """The tokens [rows] that the steers keep, in place of those `drawn` with `keys`."""
+
+        def draw(row: int, steered: Tensor, attempt: int) -> int:
+            own = slice(row, row + 1)
+            base = None if self._guard is None else self._head(self._hidden[own])
+            candidates = self._narrowed(own, base, steered, self._hidden[own], settings)
+            return int(sample(candidates, settings, fork(keys[own], _FIRST_REDRAW - attempt)))
+
+        return self._steering.revise(drawn, draw) if self._steering.revises else drawn
+
+    def explain(self, drawn: Tensor, kept: Tensor, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
+        """What the steer did to each row's token. Probabilities are from before penalties, the guard and top-k."""
+        steered = self._steering.latest_log_probs()
+        if steered is None:
+            steered = self._head(self._steering.shift_hidden(self._hidden)).log_softmax(1)
+        base = self._head(self._hidden).log_softmax(1)
+        return [
+            {
+                "token": tokenizer.decode([token]),
+                "base_probability": float(base[row, token].exp()),
+                "steered_probability": float(steered[row, token].exp()),
+                "revised_from": None if token == first else tokenizer.decode([first]),
+                "revised": token != first,
+                **evidence,
+            }
+            for row, (first, token, evidence) in enumerate(
+                zip(drawn.tolist(), kept.tolist(), self._steering.evidence(kept, tokenizer), strict=True)
+            )
+        ]
 
     def extend(self, tokens: Tensor) -> None:
         self._tokens = torch.cat([self._tokens, tokens[:, None].to(self._tokens.device)], 1)
@@ -47,26 +87,34 @@ class Batch:
     def select(self, rows: Tensor) -> None:
         rows = rows.to(self._tokens.device)
         self._tokens, self._mask = self._tokens[rows], self._mask[rows]
+        self._hidden = self._hidden[rows.to(self._hidden.device)]
         self._runner.select(rows)
         self._steering.select(rows)
 
-    def _guarded(self, hidden: Tensor, shifted: Tensor, guard: int, settings: Settings) -> Candidates:
-        base, steered = self._head(hidden), None
-        if self._steering.shifts_scores:
-            steered = self._all_scores(self._head(shifted) if self._steering.shifts_hidden else base)
-        likeliest, tokens = self._banned(base, settings).topk(guard, sorted=False)
-        if steered is not None:
-            scores = steered.gather(1, tokens)
-        else:
-            scores = self._head.own_tokens(shifted, tokens) if self._steering.shifts_hidden else likeliest
-        return Candidates(scores.masked_fill(likeliest == -torch.inf, -torch.inf), tokens)
+    def _narrowed(
+        self, rows: slice, base: Tensor | None, steered: Tensor | None, shifted: Tensor, settings: Settings
+    ) -> Candidates:
+        """Bans, guard and penalty. A guard needs the `base` logits, and can score its few tokens from `shifted`."""
+        scores = steered if base is None else base
+        assert scores is not None
+        tokens = self._tokens[rows].to(scores.device)
+        ban(scores, tokens, self._mask[rows].to(scores.device), self._step, settings)
+        candidates = Candidates(scores)
+        if self._guard is not None:
+            likeliest, kept = scores.topk(self._guard, sorted=False)
+            scores = self._head.own_tokens(shifted, kept) if steered is None else steered.gather(1, kept)
+            candidates = Candidates(scores.masked_fill(likeliest == -torch.inf, -torch.inf), kept)
+        penalise_repeats(candidates, tokens, settings.repetition_penalty)
+        return candidates
 
-    def _all_scores(self, logits: Tensor) -> Tensor:
-        return self._steering.shift_scores(logits, self._tokens, self._mask)
 
-    def _banned(self, scores: Tensor, settings: Settings) -> Tensor:
-        ban(scores, self._tokens.to(scores.device), self._mask.to(scores.device), self._step, settings)
-        return scores
+@dataclass
+class Continuation:
+    """A row's new tokens, without an end token, and an explanation of each if that was asked for."""
+
+    row: Row
+    tokens: list[int] = field(default_factory=list)
+    explanation: list[dict[str, Any]] = field(default_factory=list)
 
 
 def decode(
@@ -75,10 +123,11 @@ def decode(
     settings: Settings,
     has_stopped: Callable[[Row, list[int]], bool],
     on_tokens: Callable[[float], None],
-) -> Iterator[tuple[Row, list[int], str]]:
-    """Yield each row with its new tokens and its finish reason, as it finishes."""
+    explain_with: PreTrainedTokenizerBase | None = None,
+) -> Iterator[tuple[Continuation, str]]:
+    """Yield each row's continuation and finish reason, as it finishes."""
     prompts = {row.prompt_index: row for row in rows}
-    batch = Batch(model, list(prompts.values()))
+    batch = Batch(model, list(prompts.values()), explain_with is not None)
     candidates = batch.candidates(settings)
     device = candidates.scores.device
     if len(prompts) < len(rows):
@@ -87,21 +136,25 @@ def decode(
         batch.select(parents)
         candidates = candidates.select(parents)
     keys = torch.tensor([row.key for row in rows], device=device)
-    live: list[tuple[Row, list[int]]] = [(row, []) for row in rows]
+    live = [Continuation(row) for row in rows]
     for step in range(settings.max_new_tokens):
-        tokens = sample(candidates, settings, fork(keys, step))
+        step_keys = fork(keys, step)
+        drawn = sample(candidates, settings, step_keys)
+        tokens = batch.revised(drawn, settings, step_keys)
+        explained = [] if explain_with is None else batch.explain(drawn, tokens, explain_with)
         on_tokens(len(live))
         steps_left = settings.max_new_tokens - step - 1
         going = []
-        for index, ((row, new), token) in enumerate(zip(live, tokens.tolist(), strict=True)):
+        for index, (own, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             ended = token in settings.eos_token_id
             if not ended:
-                new.append(token)
-            if ended or has_stopped(row, new):
+                own.tokens.append(token)
+                own.explanation += explained[index : index + 1]
+            if ended or has_stopped(own.row, own.tokens):
                 on_tokens(steps_left)
-                yield row, new, "stop"
+                yield own, "stop"
             elif not steps_left:
-                yield row, new, "length"
+                yield own, "length"
             else:
                 going.append(index)
         if not going:

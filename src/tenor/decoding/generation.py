@@ -14,7 +14,7 @@ from tenor.core.errors import TenorError, shortened, whole_number
 from tenor.core.files.values import as_messages
 from tenor.core.model.encoding import MAX_CHARACTERS_A_TOKEN, encode_prompt, prompt_text
 from tenor.core.model.loading import base_model, context_length
-from tenor.core.sample import Prompt, Sample
+from tenor.core.sample import ExplainedSample, Prompt, Sample
 from tenor.core.steer import Steer
 from tenor.decoding.batching import Row, plan_batches
 from tenor.decoding.decoder import decode
@@ -37,6 +37,7 @@ def generate(
     guard: Guard = "auto",
     chat: bool = False,
     batch_size: int | None = None,
+    explain: bool = False,
     **sampling: Any,
 ) -> list[Sample]:
     """Generate `n` continuations of each prompt, and return them in prompt order.
@@ -48,6 +49,7 @@ def generate(
         guard: "auto" for the control's own setting, a number of tokens, or None for off.
         chat: Send each string as a user's turn through the chat template. Messages always go through it.
         batch_size: Rows at a time. By default, as many as fit the memory budget.
+        explain: Give each sample an `explanation`: for each token, a dict of what the steer did and why.
         **sampling: `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p` and others, as in `transformers`.
             Unset ones follow the model's `generation_config`.
     """
@@ -82,12 +84,14 @@ def generate(
         text = text_of(row, new) if settings.stop_strings else ""
         return any(stop in text for stop in settings.stop_strings)
 
-    samples = []
+    samples: list[Sample] = []
     with torch.inference_mode(), progress("Generating", len(rows) * settings.max_new_tokens) as advance:
         for batch in plan_batches(model, rows, settings.max_new_tokens, batch_size):
-            for row, new, reason in decode(model, batch, settings, has_stopped, advance):
+            for own, reason in decode(model, batch, settings, has_stopped, advance, tokenizer if explain else None):
+                row, text = own.row, text_of(own.row, own.tokens)
                 prompt, strengths = prompt_list[row.prompt_index], row.steer._named_strengths()
-                samples.append(Sample(prompt, text_of(row, new), row.prompt_index, row.sample_index, reason, strengths))
+                fields = prompt, text, row.prompt_index, row.sample_index, reason, strengths
+                samples.append(ExplainedSample(*fields, own.explanation) if explain else Sample(*fields))
     return sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index))
 
 

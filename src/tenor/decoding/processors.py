@@ -98,7 +98,7 @@ class GenerationCall:
         if not self._steering.shifts_scores:
             return scores
         self._follow_rows(tokens)
-        return self._steering.shift_scores(scores, tokens, self._mask_for(tokens))
+        return self._steering.shift_scores(hidden, scores, tokens, self._mask_for(tokens))
 
     def _keep_likeliest(self, guard: int, warpers: list[LogitsProcessor], tokens: Tensor, scores: Tensor) -> Tensor:
         listed = scores if self._shortlist is None else scores.gather(1, self._shortlist)

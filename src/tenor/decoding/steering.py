@@ -1,7 +1,10 @@
 """The steers of one batch, bound to a model: how shifts add at each seam, and the guard."""
 
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress, product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.core.control import Control
 from tenor.core.errors import TenorError
-from tenor.core.method import HiddenSeam, ScoresSeam, ScoresState
+from tenor.core.method import HiddenSeam, ScoresSeam, ScoresState, Step
 from tenor.core.model.fingerprint import check_model
 from tenor.core.model.head import head_shape
 from tenor.core.steer import Steer
@@ -47,12 +50,29 @@ def scores_seams(steer: Steer, model: PreTrainedModel) -> frozenset[ScoresSeam]:
     return frozenset(seam for control, _ in steer._terms if isinstance(seam := control._seam(model), ScoresSeam))
 
 
+@dataclass(frozen=True)
+class _Shifted:
+    """A step at the scores seam, with each row's logsumexp [rows, 1] and each method's shift."""
+
+    step: Step
+    offset: Tensor
+    shifts: list[Tensor]
+
+    def logits(self) -> Tensor:
+        return sum(self.shifts, self.step.log_probs).log_softmax(1) + self.offset
+
+    def select(self, rows: Tensor) -> "_Shifted":
+        rows = rows.to(self.offset.device)
+        return _Shifted(self.step.select(rows), self.offset[rows], [shift[rows] for shift in self.shifts])
+
+
 class Steering:
     """One steer a row, or one for all rows. Rows must agree in their `scores_seams`."""
 
-    def __init__(self, model: PreTrainedModel, steers: Sequence[Steer]) -> None:
+    def __init__(self, model: PreTrainedModel, steers: Sequence[Steer], explains: bool = False) -> None:
+        self._explains = explains
         self._hidden: list[tuple[HiddenSeam, int, Tensor]] = []
-        self._scores: list[ScoresState] = []
+        aimed: dict[type[ScoresSeam], list[tuple[Any, Tensor]]] = {}
         rows = [steer._label_strengths() for steer in steers]
         # Floating-point sums depend on their order, and a + b must give the same text as b + a.
         for control in sorted({control for row in rows for control in row}, key=lambda control: control._serial):
@@ -61,7 +81,10 @@ class Steering:
             if isinstance(seam, HiddenSeam):
                 self._hidden += [(seam, label, column) for label, column in enumerate(strengths.T) if column.any()]
             else:
-                self._scores.append(seam.start(strengths))
+                aimed.setdefault(type(seam), []).append((seam, strengths))
+        self._scores: list[ScoresState] = [state for kind, own in aimed.items() for state in kind.start_together(own)]
+        self.revises = any(seam.revision_option for own in aimed.values() for seam, _ in own)
+        self._latest: _Shifted | None = None
 
     @property
     def shifts_hidden(self) -> bool:
@@ -81,7 +104,7 @@ class Steering:
             shifted = shifted + by_row * seam.shift(exact, label)
         return shifted.to(hidden.dtype)
 
-    def shift_scores(self, logits: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
+    def shift_scores(self, hidden: Tensor, logits: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
         """Add each method's shift of the same distribution to `logits` [rows, vocabulary].
 
         The result keeps each row's logsumexp, because the repetition penalty depends on the logits' offset.
@@ -89,9 +112,35 @@ class Steering:
         if not self._scores:
             return logits
         offset = logits.logsumexp(1, keepdim=True)
-        log_probs = logits - offset
-        shifted = sum((state.shift(log_probs, tokens, mask) for state in self._scores), log_probs)
-        return shifted.log_softmax(1) + offset
+        step = Step(hidden, logits - offset, tokens, mask)
+        shifted = _Shifted(step, offset, [state.shift(step) for state in self._scores])
+        self._latest = shifted if self.revises or self._explains else None
+        return shifted.logits()
+
+    def revise(self, drawn: Tensor, draw: Callable[[int, Tensor, int], int]) -> Tensor:
+        """Let each method revise the tokens [rows]. `draw` takes a row, its logits [1, vocabulary] and an attempt."""
+        if (latest := self._latest) is None:
+            return drawn
+
+        def resample(method: int, row: int, shift: Tensor, attempt: int) -> int:
+            own = latest.select(drawn.new_tensor([row]))
+            own.shifts[method] = shift[None].to(own.offset.device)
+            return draw(row, own.logits(), attempt)
+
+        for method, state in enumerate(self._scores):
+            drawn = state.revise(latest.step, drawn, partial(resample, method))
+        return drawn
+
+    def evidence(self, tokens: Tensor, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
+        """What the methods can say for each row's token at the latest step."""
+        found: list[dict[str, Any]] = [{} for _ in tokens]
+        if self._latest is not None:
+            for state, (row, token) in product(self._scores, enumerate(tokens.tolist())):
+                found[row] |= state.explain(self._latest.step, row, token, tokenizer)
+        return found
+
+    def latest_log_probs(self) -> Tensor | None:
+        return self._latest.logits().log_softmax(1) if self._latest else None
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order. A row may be named more than once."""
@@ -101,3 +150,4 @@ class Steering:
         ]
         for state in self._scores:
             state.select(rows)
+        self._latest = self._latest and self._latest.select(rows)

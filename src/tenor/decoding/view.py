@@ -31,6 +31,11 @@ def apply(model: PreTrainedModel, steer: Steer | None, *, guard: Guard = "auto")
     """
     model, steer = base_model(model), check_steer(steer)
     check_controls([steer], model, None)
+    for option in filter(None, (seam.revision_option for seam in scores_seams(steer, model))):
+        raise TenorError(
+            "This steer revises tokens after they are drawn, which the generate() of transformers does not allow. "
+            f"Turn that off with control.with_options({option}=0), or use tenor.generate."
+        )
     return _View(model, steer, guard_size(steer, check_guard(guard), model)).model
 
 

@@ -17,9 +17,10 @@ from tenor.core.steer import Steer
 from tenor.decoding.batching import Row, plan_batches
 from tenor.decoding.steering import Steering, scores_seams
 
-_TOKENS_A_TEXT = 32
 _SIGNIFICANCE = 0.05
 _LEAST_DIVERGENCE = 0.005
+# One token that a steer rules out must not outweigh all the rest of a text.
+_LEAST_GAIN = -20.0
 
 
 def check_control(control: Control, model: PreTrainedModel, held_out: Mapping[str, Sequence[Encoded]]) -> Checks:
@@ -29,7 +30,8 @@ def check_control(control: Control, model: PreTrainedModel, held_out: Mapping[st
     if not texts:
         return Checks(accuracy=None, chance=chance, divergence=None, passed=False, warnings=[])
     untruncated = control.with_options(**control._method.untruncated)
-    gains, divergence = _score(model, [untruncated.toward(label) for label in held_out], texts)
+    steers = [untruncated.toward(label) for label in held_out]
+    gains, divergence = _score(model, steers, texts, control._method.checked_tokens)
     truth = torch.tensor([label for label, own in enumerate(held_out.values()) for _ in own])
     # A steer that makes every text less likely should not lose every row for it.
     right = int(((gains - gains.mean(0)).argmax(1) == truth).sum())
@@ -50,32 +52,32 @@ def chance_of_at_least(successes: int, trials: int, rate: float) -> float:
 
 
 @torch.inference_mode()
-def _score(model: PreTrainedModel, steers: list[Steer], texts: Sequence[Encoded]) -> tuple[Tensor, float]:
+def _score(model: PreTrainedModel, steers: list[Steer], texts: Sequence[Encoded], most: int) -> tuple[Tensor, float]:
     """Each steer's gain in log-probability a token on each text [texts, steers], and their mean KL from the base.
 
     It goes a token at a time through the seams, as generation does, and so works for every method.
     """
-    targets = [text.text[:_TOKENS_A_TEXT] for text in texts]
+    targets = [text.text[:most] for text in texts]
     gains, divergence = torch.zeros(len(texts), len(steers)), 0.0
     rows = [Row(index, 0, text.context, steers[0], None, 0) for index, text in enumerate(texts)]
     # Every steer of a scores method keeps caches of its own.
     batch_size = max(1, 128 // len(steers)) if scores_seams(steers[0], model) else None
     head = Head(model)
     with progress("Checking on held-out rows", sum(map(len, targets))) as advance:
-        for batch in plan_batches(model, rows, _TOKENS_A_TEXT, batch_size):
+        for batch in plan_batches(model, rows, most, batch_size):
             runner, steerings = Runner(model), [Steering(model, [steer] * len(batch)) for steer in steers]
             tokens, mask = pad_left([row.tokens for row in batch], model.device)
             live = [row.prompt_index for row in batch]
-            for step in range(_TOKENS_A_TEXT):
+            for step in range(most):
                 hidden = runner.advance(tokens, mask)
                 logits = head(hidden)
                 base = logits.log_softmax(1)
                 actual = torch.tensor([[targets[index][step]] for index in live], device=base.device)
                 for column, steering in enumerate(steerings):
                     shifted = head(steering.shift_hidden(hidden)) if steering.shifts_hidden else logits
-                    steered = steering.shift_scores(shifted, tokens, mask).log_softmax(1)
+                    steered = steering.shift_scores(hidden, shifted, tokens, mask).log_softmax(1)
                     gain = steered - base
-                    gains[live, column] += gain.gather(1, actual)[:, 0].cpu()
+                    gains[live, column] += gain.gather(1, actual)[:, 0].clamp(min=_LEAST_GAIN).cpu()
                     divergence += float(steered.exp_().mul_(gain).sum())
                 advance(len(live))
                 going = [place for place, index in enumerate(live) if len(targets[index]) > step + 1]

@@ -1,7 +1,8 @@
 """`tenor.train`: from a user's data to a checked control."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -12,17 +13,17 @@ from tenor.core.control import Control
 from tenor.core.errors import TenorError, listed, warn, whole_number
 from tenor.core.files.examples import Example, LabelledData, read_corpus, read_examples
 from tenor.core.manifest import Checks, Description
-from tenor.core.method import TrainingJob
-from tenor.core.model.encoding import Encoded, encode_example
+from tenor.core.method import RetrievalMethod, TrainingJob
 from tenor.core.model.fingerprint import record_model
-from tenor.core.model.head import Head
-from tenor.core.model.loading import ModelName, base_model, context_length, load_model, load_tokenizer
+from tenor.core.model.loading import ModelName
 from tenor.core.optimiser import seeded
-from tenor.core.options import Options
+from tenor.core.options import CorpusOptions, Options
 from tenor.core.registry import find_method
 from tenor.core.version import VERSION
 from tenor.training.check import check_control
+from tenor.training.corpus import select_corpus, summarise
 from tenor.training.selection import Selection, select_rows
+from tenor.training.setup import encoder, longest_text, open_model, stages_in
 
 _ENOUGH_ROWS = 100
 
@@ -41,6 +42,7 @@ def train(
     seed: int = 0,
     device: str = "auto",
     dtype: str = "auto",
+    work_dir: str | os.PathLike[str] | None = None,
 ) -> Control:
     """Train a control that steers `model` toward each label in `data`. The model is left as it is.
 
@@ -52,77 +54,69 @@ def train(
         options: The method's own settings, which `tenor methods NAME` lists.
         device: Where to load a model that is given by name.
         dtype: "float32", "bfloat16" or "float16", for a model that is given by name.
+        work_dir: A folder for finished stages, from which the same call carries on after a kill (grace only).
     """
     recipe = find_method(method)
     settings = recipe.options.parse(options)
     seed = whole_number("seed", seed, 0)
-    if corpus is not None and not recipe.takes_corpus:
+    if corpus is not None and not isinstance(settings, CorpusOptions):
         raise TenorError(f"{method} learns from labelled rows alone, and would ignore the corpus. Leave it out.")
     examples = read_examples(data, text_column, label_column, prompt_column)
-    unlabelled = [] if corpus is None else list(read_corpus(corpus))
-    model = load_model(model, device, dtype) if isinstance(model, str | os.PathLike) else base_model(model)
-    encoder = _tokenizer_for(model, tokenizer)
-    # Refuses a model whose logits cannot be reproduced, before the slow work.
-    Head(model)
+    model, own_tokenizer = open_model(model, tokenizer, device, dtype)
     if settings.chat == "auto":
-        settings = settings.model_copy(update={"chat": bool(encoder.chat_template)})
-    selection = _select(examples, model, encoder, settings, seed)
+        settings = settings.model_copy(update={"chat": bool(own_tokenizer.chat_template)})
+    settings = settings.fitted_to([row.text for row in rows] for rows in examples.by_label.values())
+    encode, max_length = encoder(model, own_tokenizer, settings), longest_text(model, settings)
+    selection = select_rows(examples, encode, settings, seed)
+    _report_selection(selection, examples, settings, max_length)
+    passages = []
+    if isinstance(settings, CorpusOptions):
+        texts = _unlabelled(corpus, examples if settings.own_text else None, selection)
+        passages = select_corpus(texts, encode, max_length, settings.corpus_tokens, seed)
     early_warnings = _warn_of_little_data(examples)
-    with seeded(seed):
-        trained = recipe.train(TrainingJob(model, encoder, selection.train, unlabelled, settings))
+    with seeded(seed), stages_in(work_dir, model, own_tokenizer, seed) as stages:
+        trained = recipe.train(TrainingJob(model, own_tokenizer, selection.train, passages, settings, stages))
     description = Description(
         tenor_version=VERSION,
         method=method,
         labels=examples.counts,
-        base_model=record_model(model, encoder),
+        base_model=record_model(model, own_tokenizer),
         options=trained.options.model_dump(),
         seed=seed,
         data=selection.summary,
         checks=Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[]),
+        corpus=summarise(passages) if isinstance(recipe, RetrievalMethod) else None,
     )
-    checks = check_control(Control(description, trained.weights), model, selection.held_out)
+    checks = check_control(Control(description, trained.weights, parts=trained.parts), model, selection.held_out)
     note(check_summary(checks))
+    if isinstance(recipe, RetrievalMethod):
+        checks.warnings += recipe.corpus_warnings(trained, list(examples.counts))
     for message in checks.warnings:
         warn(message)
     checks.warnings[:0] = early_warnings
-    return Control(description.model_copy(update={"checks": checks}), trained.weights)
+    return Control(description.model_copy(update={"checks": checks}), trained.weights, parts=trained.parts)
 
 
-def _tokenizer_for(model: PreTrainedModel, given: Any) -> PreTrainedTokenizerBase:
-    if isinstance(given, PreTrainedTokenizerBase):
-        return given
-    if not (name := given or model.name_or_path):
-        raise TenorError("This model was not loaded by name, so its tokenizer cannot be found. Pass tokenizer=.")
-    return load_tokenizer(name)
+def _unlabelled(corpus: Any, examples: LabelledData | None, selection: Selection) -> Iterator[Example]:
+    """Held-out rows stay out, or the closing check would retrieve the very text that it scores."""
+    own = chain.from_iterable(examples.by_label.values() if examples else ())
+    given = map(Example, () if corpus is None else read_corpus(corpus))
+    return (example for example in chain(given, own) if example.text not in selection.held_out_texts)
 
 
-def _select(
-    examples: LabelledData, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options: Options, seed: int
-) -> Selection:
-    context = context_length(model)
-    max_length = min(options.max_length, context - 1) if context else options.max_length
-    embedded = model.get_input_embeddings().weight.shape[0]
-
-    def encode(example: Example) -> Encoded:
-        encoded = encode_example(tokenizer, example.text, example.prompt, bool(options.chat), max_length)
-        if max(encoded.context + encoded.text) >= embedded:
-            raise TenorError("The tokenizer makes tokens that the model lacks. Use the model's own tokenizer.")
-        if context and len(encoded) > context:
-            return Encoded(encoded.context[len(encoded) - context :], encoded.text, was_cut=True)
-        return encoded
-
-    selection = select_rows(examples, encode, options.token_budget, seed)
+def _report_selection(selection: Selection, examples: LabelledData, options: Options, max_length: int) -> None:
     summary = selection.summary
     turns = " as the assistant's turns" if options.chat else ""
     note(
         f"Training on {summary.rows_trained:,} rows{turns} ({summary.tokens_trained:,} tokens), "
         f"and holding out {summary.rows_held_out:,}."
     )
+    if options.packed_tokens:
+        note(f"Joined short texts into sequences of about {options.packed_tokens} tokens (option packing).")
     if unused := sum(examples.counts.values()) - summary.rows_trained - summary.rows_held_out:
         note(f"Left out {unused:,} rows that are past token_budget={options.token_budget} or repeat a held-out text.")
     if summary.texts_cut:
         note(f"Cut {summary.texts_cut:,} of the training texts to {max_length} tokens (option max_length).")
-    return selection
 
 
 def _warn_of_little_data(examples: LabelledData) -> list[str]:

@@ -1,13 +1,14 @@
 """Choosing the rows to train on and to hold out, within the token budget."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tenor.core.errors import TenorError
 from tenor.core.files.examples import Example, LabelledData
 from tenor.core.manifest import DataSummary
 from tenor.core.model.encoding import Encoded
+from tenor.core.options import Options
 
 _HELD_OUT_SHARE = 0.15
 _MOST_HELD_OUT = 200
@@ -17,15 +18,16 @@ _MOST_HELD_OUT = 200
 class Selection:
     train: dict[str, list[Encoded]]
     held_out: dict[str, list[Encoded]]
+    held_out_texts: set[str]
     summary: DataSummary
 
 
-def select_rows(data: LabelledData, encode: Callable[[Example], Encoded], token_budget: int, seed: int) -> Selection:
+def select_rows(data: LabelledData, encode: Callable[[Example], Encoded], options: Options, seed: int) -> Selection:
     """A random sample of each label. Only the chosen rows are tokenized, so a huge file costs no more than reading.
 
     No text stands on both sides, or the closing check would reward learning it by heart.
     """
-    share = max(1, token_budget // len(data.by_label))
+    share = max(1, options.token_budget // len(data.by_label))
     shuffled = {label: random.Random(seed).sample(rows, len(rows)) for label, rows in data.by_label.items()}
     # Held out for every label alike, so that the check's chance level is what it says.
     fewest = min(len({example.text for example in rows}) for rows in shuffled.values())
@@ -33,26 +35,50 @@ def select_rows(data: LabelledData, encode: Callable[[Example], Encoded], token_
     held_out = {label: _first_distinct(rows, wanted) for label, rows in shuffled.items()}
     held_texts = {example.text for rows in held_out.values() for example in rows}
     train: dict[str, list[Encoded]] = {}
+    rows_trained = 0
     for label, rows in shuffled.items():
         train[label], tokens = [], 0
-        for example in rows:
+        for encoded, joined in _packed((row for row in rows if row.text not in held_texts), encode, options):
             if tokens >= share:
                 break
-            if example.text not in held_texts and (encoded := encode(example)).text:
-                train[label].append(encoded)
-                tokens += len(encoded)
+            train[label].append(encoded)
+            tokens += len(encoded)
+            rows_trained += joined
         if not train[label]:
             raise TenorError(f"Label {label!r} has no text of its own to train on. Add more, and more varied, rows.")
     held = {label: [text for text in map(encode, rows) if text.text] for label, rows in held_out.items()}
     trained = [text for texts in train.values() for text in texts]
     summary = DataSummary(
         rows_skipped=data.rows_skipped,
-        rows_trained=len(trained),
+        rows_trained=rows_trained,
         rows_held_out=sum(map(len, held.values())),
         tokens_trained=sum(map(len, trained)),
         texts_cut=sum(text.was_cut for text in trained),
     )
-    return Selection(train, held, summary)
+    return Selection(train, held, held_texts, summary)
+
+
+def _packed(
+    rows: Iterable[Example], encode: Callable[[Example], Encoded], options: Options
+) -> Iterator[tuple[Encoded, int]]:
+    """Each sequence to train on, with the number of rows in it. Joining never causes a cut, and skips replies."""
+    texts: list[str] = []
+    sequence = None
+    for row in rows:
+        if not (alone := encode(row)).text:
+            continue
+        if row.prompt or not options.packed_tokens:
+            yield alone, 1
+            continue
+        if sequence is not None:
+            is_short = len(sequence.text) < options.packed_tokens
+            if is_short and not (longer := encode(Example(" ".join([*texts, row.text])))).was_cut:
+                texts, sequence = [*texts, row.text], longer
+                continue
+            yield sequence, len(texts)
+        texts, sequence = [row.text], alone
+    if sequence is not None:
+        yield sequence, len(texts)
 
 
 def _first_distinct(rows: list[Example], count: int) -> list[Example]:

@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from tenor.core.errors import TenorError, listed
 
@@ -54,6 +57,28 @@ def staging_folder(target: Path) -> Iterator[Path]:
             yield staged
     except OSError as error:
         raise _cannot_write(target, error) from error
+
+
+@contextmanager
+def work_folder(target: Path) -> Iterator[Path]:
+    """A folder beside `target` for one command at a time. It outlives a failure, so that the next run can carry on."""
+    target = target.expanduser().resolve()
+    folder = target.with_name(f".{target.name}.tenor-work")
+    lock = FileLock(folder / "lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise TenorError(f"Another command is writing {target}. Wait for it to end.") from None
+    except OSError as error:
+        raise _cannot_write(target, error) from error
+    finished = False
+    try:
+        yield folder
+        finished = True
+    finally:
+        if finished or not any(folder.glob("*.safetensors")):
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
 
 
 def flush_to_disk(path: Path) -> None:

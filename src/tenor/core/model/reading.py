@@ -27,9 +27,21 @@ def read_texts(body: Body, texts: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
     return hidden[wanted.to(hidden.device)], tokens[:, 1:][wanted].to(hidden.device)
 
 
+def read_prefixes(body: Body, texts: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
+    """The head's input [tokens, width] before each token of each text in turn, and that after each."""
+    hidden, _ = read_texts(body, [Encoded(text.context, [*text.text, 0]) for text in texts])
+    own = hidden.split([len(text.text) + 1 for text in texts])
+    return torch.cat([states[:-1] for states in own]), torch.cat([states[1:] for states in own])
+
+
+def batches_to_read(texts: Sequence[Encoded]) -> Iterator[list[Encoded]]:
+    """Batches of similar length, shortest first. Texts that are in that order already stay in it."""
+    return ([texts[index] for index in batch] for batch in by_length(list(map(len, texts)), _TOKENS_A_PASS))
+
+
 @torch.no_grad()
 def read_states(model: PreTrainedModel, texts: Sequence[Encoded]) -> Iterator[Tensor]:
     """The head's input [tokens, width] over any number of texts, a batch at a time, in one order for any model."""
     body = Body(model)
-    for batch in by_length(list(map(len, texts)), _TOKENS_A_PASS):
-        yield read_texts(body, [texts[index] for index in batch])[0]
+    for batch in batches_to_read(texts):
+        yield read_texts(body, batch)[0]

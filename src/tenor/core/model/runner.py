@@ -52,6 +52,17 @@ class Runner:
         if self._cache is not None:
             self._cache.reorder_cache(rows)
 
+    def rewind(self, length: int) -> None:
+        """Forget all that was read past the first `length` positions."""
+        layers = getattr(self._cache, "layers", None)
+        if layers and all(type(layer) is _RoomyLayer for layer in layers):
+            for layer in layers:
+                layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
+            self._cached_length = length
+        else:
+            # A sliding window or a recurrent state has already dropped what going back would need.
+            self._cache, self._cached_length = None, 0
+
     def _keep(self, cache: object, length: int) -> None:
         if not isinstance(cache, Cache):
             return

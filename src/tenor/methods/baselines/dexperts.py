@@ -1,6 +1,6 @@
 """DExperts (Liu et al. 2021): the base model's logits, plus an expert's, less an anti-expert's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from tenor.core.console import progress
 from tenor.core.errors import TenorError
-from tenor.core.method import Method, ScoresSeam, ScoresState, Trained, TrainingJob
+from tenor.core.method import RULED_OUT, Method, ScoresSeam, ScoresState, Step, Trained, TrainingJob
 from tenor.core.model.encoding import Encoded
 from tenor.core.model.fingerprint import vocabulary_hash
 from tenor.core.model.head import Head
@@ -19,18 +19,9 @@ from tenor.core.model.reading import read_states
 from tenor.core.model.runner import Runner
 from tenor.core.options import AT_GENERATION, Number
 from tenor.methods.calibration import PLACES, USUAL_DIVERGENCE, likeliest, scale_for_divergence
-from tenor.methods.guiders import (
-    GuiderOptions,
-    guider_weights,
-    restore_guider,
-    sample_texts,
-    settle,
-    token_count,
-    train_guider,
-)
+from tenor.methods.guiders import GuiderOptions, sample_texts, settle, token_count, train_guider
+from tenor.methods.tuning import restore_tuned, tuned_weights, under_prefix
 
-# Finite, so that a token is left when bans rule out every likely one.
-_TRUNCATED = -1e4
 _FIRST_GUESS_OF_NUCLEUS = 1024
 
 
@@ -91,26 +82,26 @@ class DExperts(Method[DExpertsOptions]):
         weights: dict[str, Tensor] = {}
         with progress("Training the experts", options.guider_epochs * token_count(job.texts)) as advance:
             for index, label in enumerate(job.texts):
-                own = guider_weights(train_guider(source, job.texts, label, options, advance))
+                own = tuned_weights(train_guider(source, job.texts, label, options, advance))
                 weights |= {f"{index}.{key}": weight for key, weight in own.items()}
         if options.alpha == "auto":
             experts = _restore_experts(source, options, weights, len(job.texts))
             options = options.model_copy(update={"alpha": _alpha(job.model, experts, sample_texts(job.texts, PLACES))})
         return Trained(weights, options.model_copy(update={"expert_model": model_name(source) if name else None}))
 
-    def bind(self, trained: Trained[DExpertsOptions], labels: int, model: PreTrainedModel) -> ScoresSeam:
+    def bind(self, trained: Trained[DExpertsOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
         if trained.options.alpha == "auto":
             raise TenorError("alpha=auto is measured in training. At generation, give a number.")
         source = _expert_source(model, trained.options)
-        return _Experts(_restore_experts(source, trained.options, trained.weights, labels), trained.options)
+        return _Experts(_restore_experts(source, trained.options, trained.weights, len(labels)), trained.options)
 
 
 def _restore_experts(
     source: PreTrainedModel, options: DExpertsOptions, weights: dict[str, Tensor], labels: int
 ) -> list[PreTrainedModel]:
     return [
-        restore_guider(source, options, {k.removeprefix(prefix): w for k, w in weights.items() if k.startswith(prefix)})
-        for prefix in (f"{label}." for label in range(labels))
+        restore_tuned(source, options.guider, options.lora_rank, under_prefix(weights, f"{label}."))
+        for label in range(labels)
     ]
 
 
@@ -144,18 +135,19 @@ class _ExpertRows(ScoresState):
         self._experts = [(Runner(expert), Head(expert)) for expert in experts]
         self._weights, self._options = weights, options
 
-    def shift(self, log_probs: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
+    def shift(self, step: Step) -> Tensor:
+        log_probs, mask = step.log_probs, step.mask
         # One tokenizer can serve heads of two widths. What lies past the narrower one is padding, never text.
         expert_width = self._experts[0][1].vocabulary
         shared = min(log_probs.shape[1], expert_width)
-        tokens = tokens.clamp(max=expert_width - 1)
+        tokens = step.tokens.clamp(max=expert_width - 1)
         logits = [head(runner.advance(tokens, mask))[:, :shared].to(log_probs.device) for runner, head in self._experts]
         shift = ensemble_shift(logits, self._weights.to(log_probs.device), float(self._options.alpha))
         if shared < log_probs.shape[1]:
-            shift = torch.nn.functional.pad(shift, (0, log_probs.shape[1] - shared), value=_TRUNCATED)
+            shift = torch.nn.functional.pad(shift, (0, log_probs.shape[1] - shared), value=RULED_OUT)
         if self._options.truncation < 1:
             # The truncated keep the base model's order among themselves.
-            shift.masked_fill_(~is_likely(log_probs, self._options.truncation), _TRUNCATED)
+            shift.masked_fill_(~is_likely(log_probs, self._options.truncation), RULED_OUT)
         return shift
 
     def select(self, rows: Tensor) -> None:

@@ -1,5 +1,7 @@
 """CHRT (Kumar et al. 2023): a learned transformation of the vector that enters the output head."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -21,17 +23,15 @@ class Chrt(Method[ChrtOptions]):
     def train(self, job: TrainingJob[ChrtOptions]) -> Trained[ChrtOptions]:
         options = settle(job.options, job.model, job.texts)
         transformations, gentle = fit_transformations(job.model, guided_states(job.model, job.texts, options), options)
-        settled = options.model_copy(update={"divergence": options.wanted_divergence})
-        if any(gentle) and "guard" not in options.model_fields_set:
-            guards = {label: None if spared else options.guard for label, spared in zip(job.texts, gentle, strict=True)}
-            settled = settled.model_copy(update={"guard": guards})
+        guard = options.settled_guard(list(job.texts), gentle)
+        settled = options.model_copy(update={"divergence": options.wanted_divergence, "guard": guard})
         return Trained(dict(transformations.cpu().state_dict()), settled)
 
-    def bind(self, trained: Trained[ChrtOptions], labels: int, model: PreTrainedModel) -> HiddenSeam:
+    def bind(self, trained: Trained[ChrtOptions], labels: Sequence[str], model: PreTrainedModel) -> HiddenSeam:
         options, width = trained.options, head_shape(model)[1]
         # On the meta device, nothing is drawn from the caller's random generator.
         with torch.device("meta"):
-            blank = [Transformation(width, options.blocks, options.kappa, options.dropout) for _ in range(labels)]
+            blank = [Transformation(width, options.blocks, options.kappa, options.dropout) for _ in labels]
         try:
             nn.ModuleList(blank).load_state_dict(trained.weights, assign=True)
         except RuntimeError as error:

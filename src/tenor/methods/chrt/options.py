@@ -1,12 +1,21 @@
 """CHRT's options."""
 
-from typing import Literal
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from tenor.core.options import GuardSetting, Number, PositiveOrOff, guard_field
+from tenor.core.options import CountOrOff, GuardSetting, Number, PositiveOrOff, guard_field
 from tenor.methods.calibration import USUAL_DIVERGENCE
 from tenor.methods.guiders import GuiderOptions
+
+_PACKED_TOKENS = 64
+# A packed control writes fewer stray symbols, and can spare the variety that a tight guard costs.
+_GUARD, _PACKED_GUARD = 200, 500
+_SECOND_SENTENCE = re.compile(r"[.!?]\s")
+_MOSTLY, _LONGER = 0.75, 1.25
 
 
 class ChrtOptions(GuiderOptions):
@@ -25,7 +34,36 @@ class ChrtOptions(GuiderOptions):
         description="Scale τ so that strength 1 moves the next token's distribution by this many nats, or 'off'. "
         f"'auto': {USUAL_DIVERGENCE}, but off if lambda is given, so that λ sets the strength as in the paper.",
     )
-    guard: GuardSetting = guard_field(200)
+    packing: Literal["auto"] | CountOrOff = Field(
+        "auto",
+        description="Join short texts into sequences of about this many tokens, or 'off'. "
+        f"'auto': {_PACKED_TOKENS} for lone sentences whose length depends on the label, and otherwise off.",
+    )
+    guard: GuardSetting = guard_field(_GUARD)
+
+    values_before_added: ClassVar[Mapping[str, Any]] = {"packing": None}
+
+    def fitted_to(self, texts: Iterable[Sequence[str]]) -> Self:
+        """A steer that moves where sentences end must have seen what follows one. Any other is stronger unpacked."""
+        packing = self.packing
+        if packing == "auto":
+            labels = list(texts)
+            lengths = [fmean(map(len, own)) for own in labels]
+            lone = fmean(not _SECOND_SENTENCE.search(text) for own in labels for text in own)
+            packing = _PACKED_TOKENS if lone >= _MOSTLY and max(lengths) >= _LONGER * min(lengths) else None
+        return self.model_copy(update={"packing": None if self.chat else packing})
+
+    @property
+    def packed_tokens(self) -> int | None:
+        return self.packing if isinstance(self.packing, int) else None
+
+    def settled_guard(self, labels: Sequence[str], gentle: Sequence[bool]) -> GuardSetting:
+        if "guard" in self.model_fields_set:
+            return self.guard
+        guard = _GUARD if self.packing is None else _PACKED_GUARD
+        if not any(gentle):
+            return guard
+        return {label: None if spared else guard for label, spared in zip(labels, gentle, strict=True)}
 
     @property
     def wanted_divergence(self) -> float | None:

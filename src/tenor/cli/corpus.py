@@ -1,0 +1,48 @@
+"""`tenor corpus`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import tenor
+from tenor.cli import flags
+from tenor.core.console import printable
+from tenor.core.errors import TenorError
+from tenor.core.files.output import work_folder
+from tenor.core.storage import check_target, locate
+
+app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Grow the corpus of a control that retrieves.")
+
+
+@app.command()
+def add(
+    control: Annotated[Path, Argument(metavar="DIR", help="The folder of a grace control.")],
+    corpus: Annotated[list[str], Argument(metavar="FILE...", help="Unlabelled text, in any form that train reads.")],
+    text_column: flags.TextColumn = None,
+    max_tokens: Annotated[
+        int | None, Option(metavar="N", min=1, help="Add a random sample of about this size. Unset: all of it.")
+    ] = None,
+    model: flags.Model = None,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+) -> None:
+    """Add text to a control, without training again. After a kill, the same command carries on."""
+    if not control.expanduser().exists():
+        raise TenorError(f"There is no control at {control}. Name its folder; download one that is on the Hub first.")
+    check_target(folder := locate(control))
+    with work_folder(folder) as work:
+        old = tenor.load(folder)
+        grown = tenor.add_corpus(
+            old,
+            corpus,
+            model=model,
+            text_column=text_column,
+            max_tokens=max_tokens,
+            work_dir=work,
+            device=device,
+            dtype=dtype,
+        )
+        if grown is not old:
+            grown.save_pretrained(folder)
+    print(printable(f"{control} holds {grown._description.corpus}."))

@@ -1,0 +1,50 @@
+"""`--explain`: a table for each sample, with a row for each token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich.text import Text
+
+from tenor.cli.show import show_table
+from tenor.core.console import printable
+from tenor.core.sample import ExplainedSample, Sample
+
+_OWN_KEYS = {"token", "base_probability", "steered_probability", "revised", "revised_from", "sources"}
+_WORDS = 6
+_CHARACTERS_BEFORE, _CHARACTERS_AFTER = 40, 25
+
+
+def show_explanations(samples: Sequence[Sample]) -> None:
+    for sample in samples:
+        if isinstance(sample, ExplainedSample):
+            print(f"\nPrompt {sample.prompt_index + 1}, sample {sample.sample_index + 1}")
+            rows = [(_token(own), _probabilities(own), _evidence(own)) for own in sample.explanation]
+            columns = 3 if any(evidence for _, _, evidence in rows) else 2
+            show_table(["Token", "Base → steered", "Evidence"][:columns], (row[:columns] for row in rows))
+
+
+def _token(explained: dict[str, Any]) -> str:
+    return repr(explained["token"]) + f"\nrevised from {explained['revised_from']!r}" * explained["revised"]
+
+
+def _probabilities(explained: dict[str, Any]) -> str:
+    return f"{explained['base_probability']:.3f} → {explained['steered_probability']:.3f}"
+
+
+def _evidence(explained: dict[str, Any]) -> Text:
+    lines = [
+        Text.assemble((f"{name.replace('_', ' ')}: ", "dim"), " ".join(_word(word) for word, _ in pairs[:_WORDS]))
+        for name, pairs in explained.items()
+        if name not in _OWN_KEYS
+    ]
+    for source in explained.get("sources", []):
+        before, after = source["before"], source["after"]
+        excerpt = "…" * (len(before) > _CHARACTERS_BEFORE) + before[-_CHARACTERS_BEFORE:]
+        excerpt += "|" + after[:_CHARACTERS_AFTER] + "…" * (len(after) > _CHARACTERS_AFTER)
+        lead = f"{source['effect']} {_word(source['word'])}: "
+        lines.append(Text.assemble((lead, "dim"), printable(" ".join(excerpt.split()))))
+    return Text("\n").join([*lines, Text()] if lines else [])
+
+
+def _word(token: str) -> str:
+    return printable(token.strip()) or repr(token)

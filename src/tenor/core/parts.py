@@ -1,0 +1,74 @@
+"""Tensors too large for memory, and long work that carries on after a kill."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tenor.core.errors import TenorError, first_line
+from tenor.core.files.output import replacing
+from tenor.core.storage import file_sha256
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The tensors of one file that never changes, mapped into memory and read only as they are used."""
+
+    tensors: Mapping[str, Tensor]
+    sha256: str
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        raise TenorError(f"Could not write {path.name} ({first_line(error)}). Is the disk full?") from error
+
+
+def map_part(path: Path, sha256: str | None = None) -> Part:
+    # The tensors outlive this call, so they must not be inference-only.
+    with torch.inference_mode(False):
+        return Part(load_file(path), sha256 or file_sha256(path))
+
+
+class Stages:
+    """Finished stages of a job, each in a file named by all that it depends on. Changed input so never meets them."""
+
+    def __init__(self, folder: Path, identity: object) -> None:
+        self._folder, self._identity = folder, identity
+
+    def run(self, name: str, inputs: object, make: Callable[[], Mapping[str, Tensor]]) -> Part:
+        """The result of `make`, which is not called if an earlier run finished it from the same `inputs`."""
+        path = self._path(name, inputs)
+        if not path.exists():
+            tensors = make()
+            with replacing(path) as staged:
+                write_tensors(tensors, staged)
+        try:
+            return map_part(path)
+        except SafetensorError as error:
+            raise TenorError(f"{path} is cut off or damaged. Delete it, and run the command again.") from error
+
+    def is_done(self, name: str, inputs: object) -> bool:
+        return self._path(name, inputs).exists()
+
+    def _path(self, name: str, inputs: object) -> Path:
+        return self._folder / f"{name}-{digest([self._identity, inputs])[:24]}.safetensors"
+
+
+def digest(value: object) -> str:
+    """A checksum of tensors, dataclasses and whatever JSON holds."""
+
+    def plain(item: object) -> object:
+        if isinstance(item, Tensor):
+            raw = item.detach().cpu().contiguous().flatten().view(torch.uint8)
+            return hashlib.sha256(raw.numpy().data).hexdigest()
+        return vars(item)
+
+    return hashlib.sha256(json.dumps(value, default=plain, sort_keys=True).encode()).hexdigest()

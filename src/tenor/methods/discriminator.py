@@ -1,0 +1,141 @@
+"""The discriminator: the base model's body, fine-tuned with a linear layer to tell the label of every prefix."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tenor.core.console import progress
+from tenor.core.model.encoding import Encoded, by_length
+from tenor.core.model.head import Body
+from tenor.core.model.reading import read_prefixes, read_states
+from tenor.core.optimiser import Optimiser
+from tenor.core.options import Number, Options
+from tenor.methods.guiders import sample_texts, token_count
+from tenor.methods.tuning import (
+    TOKENS_A_STEP,
+    Tuning,
+    choose_tuning,
+    own_weights,
+    restore_tuned,
+    tunable_twin,
+    tuned_weights,
+    under_prefix,
+)
+
+# Much faster, and the encoder's states stop meaning anything to the frozen head.
+_RATE = {"full": 3e-5, "lora": 3e-4}
+_MOST_LOGIT_CHANGE_A_STEP = 0.5
+_TOKENS_FOR_STATISTICS = 2048
+
+
+class DiscriminatorOptions(Options):
+    discriminator: Tuning = Field(
+        "auto", description="How the discriminator is fine-tuned. 'auto': in full up to 400 million weights, else LoRA."
+    )
+    discriminator_epochs: int = Field(1, ge=1, le=100, description="Passes over the labelled text.")
+    discriminator_learning_rate: Literal["auto"] | Annotated[Number, Field(gt=0, le=1)] = Field(
+        "auto", description="The encoder's peak learning rate. 'auto': 3e-5 in full, 3e-4 by LoRA."
+    )
+    lora_rank: int = Field(8, ge=1, le=1024, description="The rank of a LoRA discriminator.")
+
+
+DiscriminatorOptionsT = TypeVar("DiscriminatorOptionsT", bound=DiscriminatorOptions)
+
+
+@dataclass(frozen=True)
+class Standardiser:
+    """Evens out a state's dimensions [width]. A few of GPT-2's are so large that they would drown the rest."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return (hidden.float() - self.mean.to(hidden.device)) / self.deviation.to(hidden.device)
+
+    def undo(self, standard: Tensor) -> Tensor:
+        return standard * self.deviation + self.mean
+
+    def weights(self, prefix: str) -> dict[str, Tensor]:
+        return {prefix + name: tensor for name, tensor in vars(self).items()}
+
+
+def measure_standardiser(model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]]) -> Standardiser:
+    states = torch.cat(list(read_states(model, sample_texts(texts, _TOKENS_FOR_STATISTICS)))).float().cpu()
+    return Standardiser(states.mean(0), states.std(0, correction=0).clamp(min=1e-3))
+
+
+@dataclass(frozen=True)
+class Discriminator:
+    encoder: PreTrainedModel
+    # Of the base model's states, from which the encoder's start.
+    standardise: Standardiser
+    weight: Tensor
+    bias: Tensor
+    # The names of the encoder's weights that training moved.
+    tuned: tuple[str, ...]
+
+    def classify(self, hidden: Tensor) -> Tensor:
+        """The labels' logits [..., labels] from the encoder's states [..., width]."""
+        return nn.functional.linear(
+            self.standardise(hidden), self.weight.to(hidden.device), self.bias.to(hidden.device)
+        )
+
+    def last_state(self, tokens: Tensor) -> Tensor:
+        """The encoder's state [width] after one unpadded sequence [length], read afresh."""
+        tokens = tokens[None].to(self.encoder.device)
+        return Body(self.encoder)(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0][0, -1]
+
+
+def settle_discriminator(options: DiscriminatorOptionsT, model: PreTrainedModel) -> DiscriminatorOptionsT:
+    kind, rate = choose_tuning(model, options.discriminator, "discriminator"), options.discriminator_learning_rate
+    rate = _RATE[kind] if rate == "auto" else rate
+    return options.model_copy(update={"discriminator": kind, "discriminator_learning_rate": rate})
+
+
+def train_discriminator(
+    model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]], options: DiscriminatorOptions
+) -> dict[str, Tensor]:
+    """Its weights. Every prefix of a text has the text's label, and the labels weigh equally."""
+    encoder = tunable_twin(model, options.discriminator, options.lora_rank)
+    standardise = measure_standardiser(model, texts)
+    weight = nn.Parameter(torch.zeros(len(texts), len(standardise.mean), device=model.device))
+    bias = nn.Parameter(torch.zeros(len(texts), device=model.device))
+    discriminator, body = Discriminator(encoder, standardise, weight, bias, ()), Body(encoder)
+    rows = [(text, label) for label, own in enumerate(texts.values()) for text in own]
+    # Shuffled first, so that texts of one length are not also of one label.
+    rows = [rows[index] for index in torch.randperm(len(rows)).tolist()]
+    batches = [[rows[i] for i in batch] for batch in by_length([len(text) for text, _ in rows], TOKENS_A_STEP)]
+    prefixes = torch.tensor([float(sum(len(text.text) for text in own)) for own in texts.values()])
+    balance = prefixes.mean() / prefixes
+    epochs, rate = options.discriminator_epochs, float(options.discriminator_learning_rate)
+    steps, classifier_rate = epochs * len(batches), _MOST_LOGIT_CHANGE_A_STEP / weight.shape[1]
+    optimiser = Optimiser(own_weights(encoder).values(), rate, steps, [weight, bias], classifier_rate)
+    with progress("Training the discriminator", epochs * token_count(texts)) as advance:
+        for _ in range(epochs):
+            for batch in (batches[index] for index in torch.randperm(len(batches)).tolist()):
+                logits = discriminator.classify(read_prefixes(body, [text for text, _ in batch])[1])
+                labels = torch.tensor([label for text, label in batch for _ in text.text], device=logits.device)
+                loss = nn.functional.cross_entropy(logits, labels, balance.to(logits.device), reduction="sum")
+                optimiser.step(loss / len(labels))
+                advance(sum(len(text) for text, _ in batch))
+    weights = {f"encoder.{name}": tensor for name, tensor in tuned_weights(encoder).items()}
+    weights |= {"classifier.weight": weight.detach().cpu(), "classifier.bias": bias.detach().cpu()}
+    return weights | standardise.weights("generator_states.")
+
+
+def restore_discriminator(
+    model: PreTrainedModel, options: DiscriminatorOptions, weights: Mapping[str, Tensor]
+) -> Discriminator:
+    own = under_prefix(weights, "encoder.")
+    return Discriminator(
+        restore_tuned(model, options.discriminator, options.lora_rank, own),
+        Standardiser(**under_prefix(weights, "generator_states.")),
+        weights["classifier.weight"],
+        weights["classifier.bias"],
+        tuple(own),
+    )

@@ -1,0 +1,64 @@
+"""What a training job needs around its method: the model, the encoding of texts, and a place for finished stages."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.core.errors import TenorError
+from tenor.core.files.examples import Example
+from tenor.core.model.encoding import Encoded, encode_example
+from tenor.core.model.fingerprint import record_model
+from tenor.core.model.head import Head
+from tenor.core.model.loading import base_model, context_length, load_model, load_tokenizer
+from tenor.core.options import Options
+from tenor.core.parts import Stages
+from tenor.core.version import VERSION
+
+
+def open_model(model: Any, tokenizer: Any, device: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model and its tokenizer, each given loaded or by name."""
+    model = load_model(model, device, dtype) if isinstance(model, str | os.PathLike) else base_model(model)
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        if not (name := tokenizer or model.name_or_path):
+            raise TenorError("This model was not loaded by name, so its tokenizer cannot be found. Pass tokenizer=.")
+        tokenizer = load_tokenizer(name)
+    # Refuses a model whose logits cannot be reproduced, before the slow work.
+    Head(model)
+    return model, tokenizer
+
+
+def longest_text(model: PreTrainedModel, options: Options) -> int:
+    context = context_length(model)
+    return min(options.max_length, context - 1) if context else options.max_length
+
+
+def encoder(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options: Options
+) -> Callable[[Example], Encoded]:
+    context, max_length = context_length(model), longest_text(model, options)
+    embedded = model.get_input_embeddings().weight.shape[0]
+
+    def encode(example: Example) -> Encoded:
+        encoded = encode_example(tokenizer, example.text, example.prompt, bool(options.chat), max_length)
+        if max(encoded.context + encoded.text) >= embedded:
+            raise TenorError("The tokenizer makes tokens that the model lacks. Use the model's own tokenizer.")
+        if context and len(encoded) > context:
+            return Encoded(encoded.context[len(encoded) - context :], encoded.text, was_cut=True)
+        return encoded
+
+    return encode
+
+
+@contextmanager
+def stages_in(
+    folder: str | os.PathLike[str] | None, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int
+) -> Iterator[Stages]:
+    """With no `folder`, a temporary one. Files that are mapped into memory stay readable after it is deleted."""
+    identity = VERSION, record_model(model, tokenizer).fingerprint, str(model.dtype), seed
+    with TemporaryDirectory(prefix="tenor-", ignore_cleanup_errors=True) as scratch:
+        yield Stages(Path(folder or scratch).expanduser(), identity)
