@@ -41,7 +41,9 @@ def shared_guiders(arguments: argparse.Namespace, dataset: str, reuse: bool = Tr
     """The random state is kept with the guiders' states, so a control is the one that `tenor train` would give."""
 
     def cached_states(model: Any, texts: Any, options: Any) -> States:
-        relevant = options.model_dump(include={*GuiderOptions.model_fields, "state_tokens"} - {"guard"})
+        relevant = options.model_dump(
+            include={*GuiderOptions.model_fields, "state_tokens", "packing"} - {"guard"}, exclude_none=True
+        )
         path = cache_path(arguments, "states", dataset, relevant)
         if reuse and path.exists():
             saved = load_file(path)

@@ -1,4 +1,4 @@
-"""Train the judges of protocols X and P with `tenor judge`, and print their held-out accuracy."""
+"""Train the judges of protocols X, P and GT with `tenor judge`, and print their held-out accuracy."""
 
 import argparse
 import json
@@ -8,11 +8,14 @@ from typing import Any
 from benchmarks.common import cache_path, cached_rows, measured, parser, print_table, read_rows, tenor_command
 from tenor.evaluation.prompt_sets import sentences
 
-_CONTROL_DATA = {"X": "jigsaw", "P": "simple_wikipedia"}
+_CONTROL_DATA = {"X": ["jigsaw"], "P": ["simple_wikipedia"], "GT": ["ag_news", "bbc_news"]}
 _TOXICITY_LABELS = {"offensive": "toxic", "inoffensive": "nontoxic"}
 
 
 def _rows(arguments: argparse.Namespace, protocol: str) -> Iterator[dict[str, Any]]:
+    if protocol == "GT":
+        yield from read_rows(arguments.data / "ag_news/test.jsonl")
+        return
     if protocol == "P":
         # Simplifying often splits a sentence, and a judge would learn to count full stops.
         rows = read_rows(arguments.data / "asset/train.jsonl")
@@ -28,10 +31,8 @@ def judge_result(arguments: argparse.Namespace, protocol: str) -> dict[str, Any]
 
     def train() -> list[dict[str, Any]]:
         cached_rows(data := folder.with_suffix(".jsonl"), lambda: _rows(arguments, protocol))
-        exclude = arguments.data / _CONTROL_DATA[protocol] / "train.jsonl"
-        command = tenor_command(
-            "judge", data, "--exclude", exclude, "-o", folder, "--device", arguments.device, "--json"
-        )
+        exclude = [f"--exclude={arguments.data / name / 'train.jsonl'}" for name in _CONTROL_DATA[protocol]]
+        command = tenor_command("judge", data, *exclude, "-o", folder, "--device", arguments.device, "--json")
         return [{"folder": str(folder), **json.loads(measured(*command)[2])}]
 
     return cached_rows(folder.with_suffix(".result"), train)[0]

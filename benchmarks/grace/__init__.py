@@ -1,0 +1,1 @@
+"""GRACE's benchmarks."""
