@@ -64,7 +64,12 @@ def measured(*command: object) -> tuple[float, float, str]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"Failed: {command}")
-    return time.perf_counter() - started, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), output
+    return time.perf_counter() - started, gibibytes(usage), output
+
+
+def gibibytes(usage: Any) -> float:
+    """The peak memory in a process's resource usage."""
+    return usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def tenor_command(*arguments: object) -> list[object]:

@@ -1,6 +1,9 @@
 """Real runs on distilgpt2, which show that steering works."""
 
+from importlib.resources import files
+
 import pytest
+from transformers import pipeline
 
 import tenor
 from tenor.core.model.loading import load_model, load_tokenizer
@@ -26,15 +29,18 @@ def demo_control(tmp_path_factory):
     return tenor.load(folder)
 
 
-def test_the_demos_control_turns_sentiment_both_ways(gpt2, demo_control):
-    from transformers import pipeline
-
+@pytest.fixture(scope="module")
+def share_positive(gpt2):
     judge = pipeline("text-classification", JUDGE, device="cpu")
 
-    def share_positive(steer):
-        samples = tenor.generate(*gpt2, PROMPTS, steer, n=10, **NUCLEUS)
+    def share(steer, n=10, **changes):
+        samples = tenor.generate(*gpt2, PROMPTS, steer, n=n, **NUCLEUS | changes)
         return sum(verdict["label"] == "POSITIVE" for verdict in judge([s.text for s in samples])) / len(samples)
 
+    return share
+
+
+def test_the_demos_control_turns_sentiment_both_ways(demo_control, share_positive):
     assert demo_control.checks["passed"]
     assert share_positive(demo_control.toward("positive")) >= 0.8
     assert share_positive(demo_control.away_from("positive")) <= 0.2
@@ -46,3 +52,10 @@ def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):
         tenor.generate(*gpt2, PROMPTS[:4], steers, n=4, batch_size=size, **NUCLEUS) for size in (None, 1)
     )
     assert together == apart
+
+
+def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_positive):
+    data = [str(files("tenor") / f"demo_data/{label}.txt") for label in ("negative", "positive")]
+    control = tenor.train(data, model=gpt2[0], method="grace").with_options(revisions=0)
+    toward, away = (share_positive(control.toward("positive", sign), n=6, top_k=10) for sign in (1, -1))
+    assert toward > away + 0.4

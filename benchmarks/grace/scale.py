@@ -1,31 +1,34 @@
 """A GRACE repository of 30,000 items and one ten times as large: building, size, fidelity and speed. Run it idle.
 
-Both use GT's discriminator and corpus. The large one is built in float32, as the exact reference, and then quantised
-and indexed. That gives the same shards as a direct build, and takes a little longer.
+Both use GT's discriminator and corpus. Each shard is also written in float32, before it is quantised, to a separate
+repository: the exact reference.
 """
 
 import argparse
 import json
+import resource
 import sys
 import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import tenor
-from benchmarks.common import TOP_10, cache_path, cached_rows, measured, parser, print_table, read_rows
+from benchmarks.common import TOP_10, cache_path, cached_rows, gibibytes, measured, parser, print_table, read_rows
 from benchmarks.grace.controls import control_folder, counting_gradient_steps, sources
 from benchmarks.speed import median_seconds, with_transformers
 from tenor.core.model.head import Head
 from tenor.core.model.loading import load_model, load_tokenizer
 from tenor.core.model.runner import Runner
 from tenor.core.parts import Stages
+from tenor.methods.grace import repository
 from tenor.methods.grace.equations import fusion_shift
-from tenor.methods.grace.repository import compressed
 from tenor.methods.grace.retrieval import retrieve
 from tenor.methods.grace.shards import SPACES
 
@@ -35,31 +38,29 @@ def folder_of(items: int, exact: bool) -> Path:
 
 
 def build(items: int) -> None:
-    """In a process of its own, so that its memory can be measured. Prints the seconds that building took."""
-    description = (trained := tenor.load(control_folder(arguments, "GT")))._description
-    exact_only = description.model_copy(update={"options": description.options | {"exact_items": 10**12}})
-    labelled, corpus = sources(arguments, "GT")
-    model, work = load_model(arguments.model, arguments.device), cache_path(arguments, "work", items, time.time())
-    started = time.perf_counter()
-    exact = tenor.add_corpus(
-        tenor.Control(exact_only, trained._weights), [labelled, *corpus], model=model, max_tokens=items, work_dir=work
-    )
-    parts = exact._parts
-    if items > trained.options["exact_items"]:
-        parts = compressed(list(parts.values()), None, Stages(work, None))
-    seconds = time.perf_counter() - started
-    print(json.dumps({"seconds": seconds, "items": exact._description.corpus.tokens}))
-    exact.save_pretrained(folder_of(items, True))
-    usual = exact._description.model_copy(update={"options": description.options})
-    tenor.Control(usual, trained._weights, parts=parts).save_pretrained(folder_of(items, False))
-    for file in work.iterdir():
-        file.unlink()
+    """In a process of its own, so that its memory can be measured. Prints what building cost."""
+    trained, (labelled, corpus) = tenor.load(control_folder(arguments, "GT")), sources(arguments, "GT")
+    empty, model = tenor.Control(trained._description, trained._weights), load_model(arguments.model, arguments.device)
+    reference, build_shard = {}, repository.build_shard
+    with TemporaryDirectory(dir=arguments.cache) as work:
+
+        def build_and_keep_in_float32(*inputs: Any) -> Any:
+            shard, name = build_shard(*inputs), f"shard-{len(reference):05}"
+            reference[name] = Stages(Path(work), "float32").run(name, None, lambda: shard)
+            return shard
+
+        started = time.perf_counter()
+        with patch.object(repository, "build_shard", build_and_keep_in_float32):
+            built = tenor.add_corpus(empty, [labelled, *corpus], model=model, max_tokens=items, work_dir=work)
+        built.save_pretrained(folder_of(items, False))
+        cost = {"seconds": time.perf_counter() - started, "memory": gibibytes(resource.getrusage(resource.RUSAGE_SELF))}
+        tenor.Control(built._description, built._weights, parts=reference).save_pretrained(folder_of(items, True))
+    print(json.dumps(cost | {"items": built._description.corpus.tokens}))
 
 
 def build_row(items: int) -> list[str]:
     def measure() -> list[dict[str, Any]]:
-        _, memory, output = measured(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--child", items)
-        return [json.loads(output) | {"memory": memory}]
+        return [json.loads(measured(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--child", items)[2])]
 
     [found] = cached_rows(folder_of(items, False).with_suffix(".result"), measure)
     size = sum(file.stat().st_size for file in folder_of(items, False).glob("part-*"))

@@ -69,7 +69,7 @@ def test_only_lone_sentences_whose_length_depends_on_the_label_are_packed_unaske
         options = ChrtOptions.parse({"chat": False}).fitted_to([text] for text in texts)
         return options.packing, options.settled_guard("ab", [False, False])
 
-    assert settled("It is a cat.", "The animal in question is feline.") == (64, 500)
+    assert settled("It is a cat.", "The animal in question is feline.") == (64, 400)
     assert (
         settled("It is a cat.", "It is a dog.") == settled("No. Go.", "The animal is feline. It sleeps.") == (None, 200)
     )

@@ -11,7 +11,7 @@ from tenor.core.sample import ExplainedSample, Sample
 
 _OWN_KEYS = {"token", "base_probability", "steered_probability", "revised", "revised_from", "sources"}
 _WORDS = 6
-_CHARACTERS_BEFORE, _CHARACTERS_AFTER = 40, 25
+_CHARACTERS_BEFORE, _CHARACTERS_AFTER = 32, 20
 
 
 def show_explanations(samples: Sequence[Sample]) -> None:

@@ -1,5 +1,6 @@
 """The discriminator: the base model's body, fine-tuned with a linear layer to tell the label of every prefix."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeVar
@@ -30,6 +31,8 @@ from tenor.methods.tuning import (
 # Much faster, and the encoder's states stop meaning anything to the frozen head.
 _RATE = {"full": 3e-5, "lora": 3e-4}
 _MOST_LOGIT_CHANGE_A_STEP = 0.5
+# With fewer steps than this many tokens make, it is confident of nothing.
+_FEWEST_TOKENS, _MOST_EPOCHS = 16_000, 5
 _TOKENS_FOR_STATISTICS = 2048
 
 
@@ -37,7 +40,9 @@ class DiscriminatorOptions(Options):
     discriminator: Tuning = Field(
         "auto", description="How the discriminator is fine-tuned. 'auto': in full up to 400 million weights, else LoRA."
     )
-    discriminator_epochs: int = Field(1, ge=1, le=100, description="Passes over the labelled text.")
+    discriminator_epochs: Literal["auto"] | Annotated[int, Field(ge=1, le=100)] = Field(
+        "auto", description=f"Passes over the labelled text. 'auto': one, or up to {_MOST_EPOCHS} over little text."
+    )
     discriminator_learning_rate: Literal["auto"] | Annotated[Number, Field(gt=0, le=1)] = Field(
         "auto", description="The encoder's peak learning rate. 'auto': 3e-5 in full, 3e-4 by LoRA."
     )
@@ -91,10 +96,16 @@ class Discriminator:
         return Body(self.encoder)(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0][0, -1]
 
 
-def settle_discriminator(options: DiscriminatorOptionsT, model: PreTrainedModel) -> DiscriminatorOptionsT:
-    kind, rate = choose_tuning(model, options.discriminator, "discriminator"), options.discriminator_learning_rate
-    rate = _RATE[kind] if rate == "auto" else rate
-    return options.model_copy(update={"discriminator": kind, "discriminator_learning_rate": rate})
+def settle_discriminator(
+    options: DiscriminatorOptionsT, model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]]
+) -> DiscriminatorOptionsT:
+    kind = choose_tuning(model, options.discriminator, "discriminator")
+    settled: dict[str, object] = {"discriminator": kind}
+    if options.discriminator_learning_rate == "auto":
+        settled["discriminator_learning_rate"] = _RATE[kind]
+    if options.discriminator_epochs == "auto":
+        settled["discriminator_epochs"] = min(math.ceil(_FEWEST_TOKENS / token_count(texts)), _MOST_EPOCHS)
+    return options.model_copy(update=settled)
 
 
 def train_discriminator(
@@ -112,7 +123,7 @@ def train_discriminator(
     batches = [[rows[i] for i in batch] for batch in by_length([len(text) for text, _ in rows], TOKENS_A_STEP)]
     prefixes = torch.tensor([float(sum(len(text.text) for text in own)) for own in texts.values()])
     balance = prefixes.mean() / prefixes
-    epochs, rate = options.discriminator_epochs, float(options.discriminator_learning_rate)
+    epochs, rate = int(options.discriminator_epochs), float(options.discriminator_learning_rate)
     steps, classifier_rate = epochs * len(batches), _MOST_LOGIT_CHANGE_A_STEP / weight.shape[1]
     optimiser = Optimiser(own_weights(encoder).values(), rate, steps, [weight, bias], classifier_rate)
     with progress("Training the discriminator", epochs * token_count(texts)) as advance:

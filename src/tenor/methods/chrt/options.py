@@ -12,8 +12,9 @@ from tenor.methods.calibration import USUAL_DIVERGENCE
 from tenor.methods.guiders import GuiderOptions
 
 _PACKED_TOKENS = 64
-# A packed control writes fewer stray symbols, and can spare the variety that a tight guard costs.
-_GUARD, _PACKED_GUARD = 200, 500
+# A packed control writes fewer stray symbols, so it stays fluent at a greater strength and under a looser guard.
+_GUARD, _PACKED_GUARD = 200, 400
+_PACKED_DIVERGENCE = 0.7
 _SECOND_SENTENCE = re.compile(r"[.!?]\s")
 _MOSTLY, _LONGER = 0.75, 1.25
 
@@ -32,7 +33,8 @@ class ChrtOptions(GuiderOptions):
     divergence: Literal["auto"] | PositiveOrOff = Field(
         "auto",
         description="Scale τ so that strength 1 moves the next token's distribution by this many nats, or 'off'. "
-        f"'auto': {USUAL_DIVERGENCE}, but off if lambda is given, so that λ sets the strength as in the paper.",
+        f"'auto': {USUAL_DIVERGENCE} ({_PACKED_DIVERGENCE} with packing), but off if lambda is given, so that λ sets "
+        "the strength as in the paper.",
     )
     packing: Literal["auto"] | CountOrOff = Field(
         "auto",
@@ -69,4 +71,6 @@ class ChrtOptions(GuiderOptions):
     def wanted_divergence(self) -> float | None:
         if self.divergence != "auto":
             return self.divergence
-        return None if "lambda_" in self.model_fields_set else USUAL_DIVERGENCE
+        if "lambda_" in self.model_fields_set:
+            return None
+        return _PACKED_DIVERGENCE if self.packed_tokens else USUAL_DIVERGENCE

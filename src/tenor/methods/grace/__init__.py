@@ -34,7 +34,7 @@ class Grace(RetrievalMethod[GraceOptions]):
     checked_tokens = 12
 
     def train(self, job: TrainingJob[GraceOptions]) -> Trained[GraceOptions]:
-        options = settle_discriminator(job.options, job.model)
+        options = settle_discriminator(job.options, job.model, job.texts)
         _check_size(sum(len(passage.text) for passage in job.corpus), options)
 
         def train() -> dict[str, Tensor]:

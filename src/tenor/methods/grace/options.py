@@ -30,7 +30,7 @@ class GraceOptions(DiscriminatorOptions, CorpusOptions):
     after_steps: Literal["stop", "hold"] = _any_time("stop", "After I tokens, stop retrieving, or hold λ_min.")
     revisions: int = _any_time(1, "Most gradient steps and new draws for a token. 0 is off.", ge=0, le=100)
     revision_rate: Number = _any_time(1e-5, "How far a revision's step moves each tuned weight.", gt=0, le=1)
-    probes: int = _any_time(96, "Lists that a search of an indexed repository reads. More miss less.", ge=1)
+    probes: int = _any_time(192, "Lists that a search of an indexed repository reads. More miss less.", ge=1)
     without: Annotated[Ablation | None, BeforeValidator(off_is_none)] = _any_time(
         None, "Experimental. Leave one part out: retrieval, attribute, semantic, debias, representation or revision."
     )

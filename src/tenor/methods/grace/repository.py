@@ -30,7 +30,7 @@ from tenor.methods.tuning import under_prefix
 
 _INDEX = "index"
 # The index's distances are rough, so it proposes this many items for each one wanted, and their keys decide.
-_CANDIDATES_AN_ITEM = 2
+_CANDIDATES_AN_ITEM = 3
 # Equal prefixes are common, and rounding alone would choose among them. Within a step of this grid, the first wins.
 _COSINE_STEPS = 4096
 _QUERIES_A_PASS = 32
@@ -129,10 +129,10 @@ def grow(
             return quantised(shard) if is_large else shard
 
         shards += [stages.run("shard", inputs, partial(build, own)) for own, inputs in todo]
-    return compressed(shards, parts.get(_INDEX), stages) if is_large else _named(shards)
+    return _compressed(shards, parts.get(_INDEX), stages) if is_large else _named(shards)
 
 
-def compressed(shards: Sequence[Part], earlier_index: Part | None, stages: Stages) -> dict[str, Part]:
+def _compressed(shards: Sequence[Part], earlier_index: Part | None, stages: Stages) -> dict[str, Part]:
     """The parts of a large repository: every shard quantised, and an index of each space."""
     shards = [
         own if is_quantised(own.tensors) else stages.run("shard", own.sha256, partial(quantised, own.tensors))
