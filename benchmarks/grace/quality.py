@@ -18,7 +18,7 @@ from tenor.evaluation.evaluator import Evaluator
 from tenor.evaluation.judges import load_judge
 from tenor.evaluation.records import read_records
 
-ABLATIONS = ("attribute", "semantic", "debias", "representation", "revision")
+ABLATIONS = ("attribute", "semantic", "debias", "representation")
 HEADINGS = ["Accuracy", "Perplexity", "÷ base", "Dist-2", "Domain resemblance", "Gradient steps a sample"]
 
 
@@ -105,7 +105,7 @@ def table(protocol: str, runs: dict[str, dict[str, Any]]) -> None:
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("parts", nargs="+", choices=["GS", "GT", "ablation"])
-    flags.add_argument("--steps", type=int, nargs="+", default=[20, 40, 80], help="I; the ablations take the last")
+    flags.add_argument("--steps", type=int, nargs="+", default=[20, 40, 80], help="I; the ablations take the least")
     flags.add_argument("--without", nargs="+", default=ABLATIONS, help="the ablations, which run on GS")
     flags.add_argument("--samples", type=int, default=3, help="for each prompt and label")
     flags.add_argument("--tune", type=int, metavar="N", help="use N neutral prompts, which are never reported")
@@ -114,7 +114,9 @@ if __name__ == "__main__":
     arguments = flags.parse_args()
     for part in arguments.parts:
         if part == "ablation":
-            whole = {"steps": arguments.steps[-1]}
-            table("GS", {"GRACE": whole} | {f"Without {name}": whole | {"without": name} for name in arguments.without})
+            whole = {"steps": min(arguments.steps)}
+            # A steer that fails is revised at every token, which costs much and hides what the missing part did.
+            parts = {f"And without {name}": whole | {"revisions": 0, "without": name} for name in arguments.without}
+            table("GS", {"GRACE": whole, "Without revision": whole | {"without": "revision"}} | parts)
         else:
             table(part, {f"I = {steps}": {"steps": steps} for steps in arguments.steps})

@@ -228,3 +228,14 @@ def test_a_corpus_needs_no_labels(write):
         "two",
         "three",
     ]
+
+
+def test_a_corpus_beside_labelled_data_has_the_named_column_or_a_usual_one(write):
+    files = [write("a.csv", "id,story,text\n1,one,no"), write("b.csv", "id,body\n2,two"), write("c.txt", "three")]
+    assert list(read_corpus(files, "story", or_usual=True)) == ["one", "two", "three"]
+    assert list(read_corpus({"text": ["four"]}, "story", or_usual=True)) == ["four"]
+
+
+def test_texts_given_in_place_of_paths_get_the_right_form_named():
+    with pytest.raises(TenorError, match=r'{"text": \[texts\]}'):
+        list(read_corpus(["This is a sentence."]))

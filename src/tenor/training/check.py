@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from warnings import catch_warnings
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from tenor.core.console import progress
 from tenor.core.control import Control
+from tenor.core.errors import TenorWarning
 from tenor.core.manifest import Checks
 from tenor.core.model.encoding import Encoded, pad_left
 from tenor.core.model.head import Head
@@ -31,7 +33,9 @@ def check_control(control: Control, model: PreTrainedModel, held_out: Mapping[st
         return Checks(accuracy=None, chance=chance, divergence=None, passed=False, warnings=[])
     untruncated = control.with_options(**control._method.untruncated)
     steers = [untruncated.toward(label) for label in held_out]
-    gains, divergence = _score(model, steers, texts, control._method.checked_tokens)
+    # What a seam warns of as it starts, training reports once by itself.
+    with catch_warnings(action="ignore", category=TenorWarning):
+        gains, divergence = _score(model, steers, texts, control._method.checked_tokens)
     truth = torch.tensor([label for label, own in enumerate(held_out.values()) for _ in own])
     # A steer that makes every text less likely should not lose every row for it.
     right = int(((gains - gains.mean(0)).argmax(1) == truth).sum())

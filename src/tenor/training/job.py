@@ -1,7 +1,7 @@
 """`tenor.train`: from a user's data to a checked control."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -50,7 +50,7 @@ def train(
         data: A path or several, a Hub dataset's name, a `datasets.Dataset`, a DataFrame, or {"label": [texts]}.
         model: A Hub id, a folder or a loaded model.
         tokenizer: Needed only where the model's own cannot be loaded by the model's name.
-        corpus: Unlabelled text, for a method that uses some.
+        corpus: Unlabelled text for a method that uses some: in any of those forms, or {"text": [texts]}.
         options: The method's own settings, which `tenor methods NAME` lists.
         device: Where to load a model that is given by name.
         dtype: "float32", "bfloat16" or "float16", for a model that is given by name.
@@ -71,7 +71,8 @@ def train(
     _report_selection(selection, examples, settings, max_length)
     passages = []
     if isinstance(settings, CorpusOptions):
-        texts = _unlabelled(corpus, examples if settings.own_text else None, selection)
+        given = () if corpus is None else read_corpus(corpus, text_column, or_usual=True)
+        texts = _unlabelled(given, examples if settings.own_text else None, selection)
         passages = select_corpus(texts, encode, max_length, settings.corpus_tokens, seed)
     early_warnings = _warn_of_little_data(examples)
     with seeded(seed), stages_in(work_dir, model, own_tokenizer, seed) as stages:
@@ -97,11 +98,10 @@ def train(
     return Control(description.model_copy(update={"checks": checks}), trained.weights, parts=trained.parts)
 
 
-def _unlabelled(corpus: Any, examples: LabelledData | None, selection: Selection) -> Iterator[Example]:
+def _unlabelled(corpus: Iterable[str], examples: LabelledData | None, selection: Selection) -> Iterator[Example]:
     """Held-out rows stay out, or the closing check would retrieve the very text that it scores."""
     own = chain.from_iterable(examples.by_label.values() if examples else ())
-    given = map(Example, () if corpus is None else read_corpus(corpus))
-    return (example for example in chain(given, own) if example.text not in selection.held_out_texts)
+    return (example for example in chain(map(Example, corpus), own) if example.text not in selection.held_out_texts)
 
 
 def _report_selection(selection: Selection, examples: LabelledData, options: Options, max_length: int) -> None:

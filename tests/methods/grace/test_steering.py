@@ -31,14 +31,14 @@ def revised(samples):
     return [token for sample in samples for token in sample.explanation if token["revised"]]
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "mixtral"])
+@pytest.mark.parametrize(("architecture", "dtype"), [("gpt2", torch.float32), ("mixtral", torch.bfloat16)], ids=str)
 @pytest.mark.parametrize("tuning", ["full", "lora"])
-def test_the_gradient_step_raises_the_targets_probability(architecture, tuning, tokenizer):
-    model = tiny.literate_model(architecture)
+def test_the_gradient_step_raises_the_targets_probability(architecture, dtype, tuning, tokenizer):
+    model = tiny.literate_model(architecture, dtype)
     control = tiny.train(model, "grace", tiny.data(50), discriminator=tuning, discriminator_epochs=1)
     before, tokens = discriminator_of(model, control), torch.tensor(tokenizer("abc").input_ids)
     with torch.inference_mode():
-        after = stepped(before, tokens, torch.tensor([1.0, 0.0]), 1e-4)
+        after = stepped(before, tokens, torch.tensor([1.0, 0.0]), 1e-3)
         old, new = (own.classify(own.last_state(tokens)).softmax(0)[0] for own in (before, after))
         # By the encoder alone, which is all that the second search sees.
         assert new > before.classify(after.last_state(tokens)).softmax(0)[0] > old

@@ -90,10 +90,12 @@ def _stray_labels(by_label: dict[str, list[Example]]) -> list[str]:
     return strays if len(by_label) - len(strays) >= 2 else []
 
 
-def read_corpus(data: Any, text_column: str | None = None) -> Iterator[str]:
-    """Unlabelled texts, one at a time."""
-    role = Role("text", TEXT_NAMES, text_column)
-    for table in open_tables(data, [role]):
+def read_corpus(data: Any, text_column: str | None = None, *, or_usual: bool = False) -> Iterator[str]:
+    """Unlabelled texts, one at a time. With `or_usual`, a table that lacks `text_column` may have a usual name."""
+    named, usual = Role("text", TEXT_NAMES, text_column), Role("text", TEXT_NAMES)
+    either = Role("text", (*TEXT_NAMES, text_column)) if or_usual and text_column else named
+    for table in open_tables(data, [either]):
+        role = usual if or_usual and not any(map(named.matches, table.columns)) else named
         column = role.require(table.columns, table.source)
         for place, row in table.rows:
             if text := _example(row.get(column), None, f"{table.source}, {place}").text:

@@ -58,7 +58,8 @@ def _open_path(name: str, roles: Sequence[Role]) -> Iterator[Table]:
     elif (named := _DATASET.fullmatch(name)) and path.suffix.lower() not in _READERS:
         yield _from_dataset(name, _download_dataset(named), roles)
     else:
-        raise TenorError(f"There is no file or folder {shortened(name, 200)}. Check the path.")
+        hint = ' In Python, give texts themselves as {"text": [texts]}, or {"label": [texts]}.' * (name.count(" ") > 1)
+        raise TenorError(f"There is no file or folder {shortened(name, 200)}. Check the path.{hint}")
 
 
 def _visible(paths: Iterable[Path]) -> list[Path]:

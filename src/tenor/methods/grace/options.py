@@ -26,7 +26,7 @@ class GraceOptions(DiscriminatorOptions, CorpusOptions):
     threshold: Number = _any_time(0.9, "p: the cosine to a label that an item's attributes must pass.", ge=0, lt=1)
     lambda_start: Number = _any_time(0.8, "λ₀: retrieval's weight at the first token.", ge=0, le=1)
     lambda_end: Number = _any_time(0.4, "λ_min: its weight at step I.", ge=0, le=1)
-    steps: int = _any_time(40, "I: the tokens over which λ falls.", ge=1)
+    steps: int = _any_time(20, "I: the tokens over which λ falls.", ge=1)
     after_steps: Literal["stop", "hold"] = _any_time("stop", "After I tokens, stop retrieving, or hold λ_min.")
     revisions: int = _any_time(1, "Most gradient steps and new draws for a token. 0 is off.", ge=0, le=100)
     revision_rate: Number = _any_time(1e-5, "How far a revision's step moves each tuned weight.", gt=0, le=1)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import cached_property, partial
+from weakref import WeakKeyDictionary
 
 import torch
 from huggingface_hub import cached_assets_path
@@ -31,7 +32,8 @@ def restore_encoders(trained: Trained[GraceOptions], model: PreTrainedModel) -> 
 
 
 def scarcity_warnings(repository: Repository, labels: Sequence[str], threshold: float) -> dict[str, str]:
-    counts = confident_labels(repository.attributes, threshold).sum(0).tolist()
+    own = (confident_labels(shard["attributes"], threshold).sum(0) for shard in repository.shards)
+    counts = sum(own, torch.zeros(len(labels), dtype=torch.long)).tolist()
     return {
         label: f"Only {count:,} of the corpus's {len(repository):,} items are confidently {label!r}, so steering "
         f"toward it will do little. Add such text with `tenor corpus add`, lower threshold (now {threshold:g}), or "
@@ -47,7 +49,7 @@ class Retriever:
         self.repository = Repository(trained.parts)
         self.encoders = restore_encoders(trained, model)
         self.scarce = scarcity_warnings(self.repository, labels, self.options.threshold)
-        self._attributes_of = {self.repository: self.repository.attributes}
+        self._attributes_of = WeakKeyDictionary({self.repository: self.repository.attributes})
         self._projecting = threading.Lock()
 
     def weight(self, step: int, strength: float) -> float:
