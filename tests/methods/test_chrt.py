@@ -3,7 +3,7 @@ import torch
 
 import tenor
 from tenor.decoding.steering import guard_size
-from tenor.methods import guiders
+from tenor.methods import tuning
 from tenor.methods.calibration import label_scales, scale_for_divergence
 from tenor.methods.chrt import equations, fitting, states
 from tenor.methods.chrt.transformation import Transformation
@@ -71,7 +71,7 @@ def test_states_that_spill_to_disk_give_the_same_control(model, control, monkeyp
 
 
 def test_a_large_model_gets_lora_unless_the_user_says(model, control, monkeypatch):
-    monkeypatch.setattr(guiders, "_MOST_WEIGHTS_FOR_FULL", 10)
+    monkeypatch.setattr(tuning, "_MOST_WEIGHTS_FOR_FULL", 10)
     chosen = [tiny.train(model, epochs=1, guider=asked).options["guider"] for asked in ("auto", "full")]
     assert [control.options["guider"], *chosen] == ["full", "lora", "full"]
 

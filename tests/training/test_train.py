@@ -8,6 +8,7 @@ from tenor import TenorError, TenorWarning
 from tenor.core import console
 from tenor.core.files.examples import read_examples
 from tenor.core.model.encoding import Encoded
+from tenor.core.options import Options
 from tenor.training.check import chance_of_at_least
 from tenor.training.selection import select_rows
 from tests import tiny
@@ -56,7 +57,7 @@ def test_a_huge_file_is_tokenized_only_as_far_as_the_budget():
         return Encoded([0], [int(example.text)] * 9)
 
     data = read_examples({"x": [str(n % 5000) for n in range(50_000)], "y": [str(n) for n in range(4000, 6000)]})
-    selection = select_rows(data, encode, token_budget=20_000, seed=0)
+    selection = select_rows(data, encode, Options(token_budget=20_000), seed=0)
     assert [len(texts) for texts in selection.train.values()] == [1000, 1000]
     assert len(encoded) == 2200
     trained, held = (
