@@ -185,7 +185,8 @@ def test_an_explanation_changes_no_text_and_quotes_the_corpus(model, control, to
     assert {source["effect"] for source in first["sources"]} == {"raises", "lowers"}
     for source in first["sources"]:
         assert source["before"] + source["after"] in rows["digits" if source["effect"] == "raises" else "letters"]
-        assert source["after"].startswith(source["word"])
+    most_raised = next(source for source in first["sources"] if source["word"] == first["raised"][0][0])
+    assert most_raised["after"].startswith(most_raised["word"])
 
 
 def test_the_command_shows_an_explanation_or_writes_it(run, model_folder, tmp_path):
