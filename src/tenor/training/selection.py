@@ -39,11 +39,10 @@ def select_rows(data: LabelledData, encode: Callable[[Example], Encoded], option
     for label, rows in shuffled.items():
         train[label], tokens = [], 0
         for encoded, joined in _packed((row for row in rows if row.text not in held_texts), encode, options):
-            if tokens >= share:
-                break
             train[label].append(encoded)
-            tokens += len(encoded)
             rows_trained += joined
+            if (tokens := tokens + len(encoded)) >= share:
+                break
         if not train[label]:
             raise TenorError(f"Label {label!r} has no text of its own to train on. Add more, and more varied, rows.")
     held = {label: [text for text in map(encode, rows) if text.text] for label, rows in held_out.items()}
