@@ -21,10 +21,10 @@ def named(control, name):
 
 
 @contextmanager
-def running(model=None, controls=None, chat=True, key=None, hosts=(), origins=(), **limits):
+def running(model=None, controls=None, chat=True, key=None, hosts=(), origins=(), tokenizer=None, **limits):
     if model is None:
         model, controls = tiny.trained()[0], [named(tiny.trained()[1], "kind")]
-    catalogue = Catalogue(model, tiny.tokenizer(chat), controls)
+    catalogue = Catalogue(model, tokenizer or tiny.tokenizer(chat), controls)
     app = build_app(catalogue, Limits(**limits), Access.parse("127.0.0.1", key, False, hosts, origins))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     with listening_socket("127.0.0.1", 0) as socket:
