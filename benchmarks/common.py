@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tenor.core.files.output import write_json_lines
+from tenor.runtime.atomic_files import write_json_lines
 
 NUCLEUS: dict[str, Any] = {
     "max_new_tokens": 25,

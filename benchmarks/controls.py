@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import tenor
 from benchmarks.common import cache_path
-from tenor.core.manifest import Checks
+from tenor.control.manifest import Checks
 
 # τ alone, scaled and guarded.
 WITHOUT_ADDITIONS = {"own_tokens": 0, "word_weight": 0, "focus": 0, "sharpness": 0, "divergence": 0.54}
@@ -21,7 +21,7 @@ def control_folder(arguments: argparse.Namespace, dataset: str, method: str, opt
 def unchecked() -> AbstractContextManager[Any]:
     """Skips the closing check, which changes no weight."""
     nothing = Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[])
-    return patch("tenor.training.job.check_control", return_value=nothing)
+    return patch("tenor.training.train.check_control", return_value=nothing)
 
 
 def trained(arguments: argparse.Namespace, dataset: str, method: str = "chrt", **options: Any) -> Path:

@@ -18,8 +18,8 @@ from benchmarks.common import (
 )
 from benchmarks.comparison.contenders import quick_control
 from benchmarks.controls import trained
-from tenor.core.files.output import write_json_lines
 from tenor.evaluation.prompt_sets import split_in_half
+from tenor.runtime.atomic_files import write_json_lines
 
 # The smaller size of each, and what it counts.
 SIZES = {

@@ -6,9 +6,9 @@ from pathlib import Path
 from benchmarks.common import SENTIMENT_JUDGE, cache_path, cached_rows, measured, parser, print_table, tenor_command
 from benchmarks.controls import WITHOUT_ADDITIONS, trained
 from benchmarks.judges import trained_judge
-from tenor.core.files.output import write_json_lines
 from tenor.evaluation.chart import Mark, chart, estimate_of
 from tenor.evaluation.report import Report, figure
+from tenor.runtime.atomic_files import write_json_lines
 
 if __name__ == "__main__":
     flags = parser(__doc__)

@@ -13,13 +13,13 @@ import numpy as np
 import tenor
 from benchmarks.common import NUCLEUS, SENTIMENT_JUDGE, cache_path, cached_rows, read_rows
 from benchmarks.judges import trained_judge
-from tenor.core.model.loading import load_model, load_tokenizer
 from tenor.evaluation import metrics
 from tenor.evaluation.evaluator import Evaluator
-from tenor.evaluation.judges import Judge, load_judge
 from tenor.evaluation.prompt_sets import split_in_half
 from tenor.evaluation.records import Record, read_records
 from tenor.evaluation.report import Report
+from tenor.judges.loading import Judge, load_judge
+from tenor.models.loading import load_model, load_tokenizer
 
 
 @dataclass(frozen=True)

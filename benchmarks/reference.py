@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.common import NUCLEUS, SENTIMENT_JUDGE, measured, parser, print_table, read_rows, tenor_command
 from benchmarks.controls import WITHOUT_ADDITIONS, trained
-from tenor.core.files.output import write_json_lines
+from tenor.runtime.atomic_files import write_json_lines
 
 if __name__ == "__main__":
     flags = parser(__doc__)

@@ -12,7 +12,7 @@ import tenor
 from benchmarks.common import NUCLEUS, median_seconds, parser, print_table, read_rows
 from benchmarks.controls import trained
 from benchmarks.engines import on_ctranslate2
-from tenor.core.model.loading import load_model, load_tokenizer
+from tenor.models.loading import load_model, load_tokenizer
 
 
 def with_transformers(

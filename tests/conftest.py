@@ -95,8 +95,8 @@ def classifier(tmp_path_factory):
 @pytest.fixture(scope="session")
 def digit_judge(classifier, tmp_path_factory):
     """A judge that was trained to tell digits from letters."""
-    from tenor.core.files.examples import read_examples
-    from tenor.evaluation.judge_training import train_judge
+    from tenor.data.examples import read_examples
+    from tenor.judges.training import train_judge
 
     folder = tmp_path_factory.mktemp("judges") / "digits"
     examples = read_examples(tiny.data(400)).by_label

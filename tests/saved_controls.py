@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import tenor
-from tenor.core.manifest import FORMAT_VERSION
-from tenor.core.model.loading import load_model
-from tenor.core.registry import method_names
+from tenor.control.manifest import FORMAT_VERSION
+from tenor.control.registry import method_names
+from tenor.models.loading import load_model
 from tests import tiny
 from tests.server.conftest import running
 

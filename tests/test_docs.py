@@ -10,7 +10,7 @@ from typer.main import get_command
 
 import tenor
 from tenor.cli import app
-from tenor.core.registry import find_method, method_names
+from tenor.control.registry import find_method, method_names
 from tests import tiny
 from tests.server.conftest import named, running
 

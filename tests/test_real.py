@@ -6,7 +6,7 @@ import pytest
 from transformers import pipeline
 
 import tenor
-from tenor.core.model.loading import load_model, load_tokenizer
+from tenor.models.loading import load_model, load_tokenizer
 
 pytestmark = pytest.mark.real
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tenor
-from tenor.core.registry import find_method
+from tenor.control.registry import find_method
 
 END, VOCABULARY = 256, 260
 CHAT_TEMPLATE = (

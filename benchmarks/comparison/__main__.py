@@ -36,7 +36,7 @@ from tenor.evaluation.report import Report
 
 GUARD = 200
 # A figure counts only while its pooled dist-2 is at least this share of the unguarded base model's.
-LEAST_VARIETY = 0.92
+MIN_VARIETY = 0.92
 
 
 def sentiment_control(method: str) -> tuple[Path, float]:
@@ -63,7 +63,7 @@ def relative(name: str, run: Run, slowness: int) -> dict[str, Any]:
         "ratio": found.perplexity / base.perplexity,
         "guarded": found.perplexity / guarded.perplexity,
         "variety": found.pooled_dist_2 / base.pooled_dist_2,
-        "counts": found.pooled_dist_2 >= LEAST_VARIETY * base.pooled_dist_2,
+        "counts": found.pooled_dist_2 >= MIN_VARIETY * base.pooled_dist_2,
         "topicality": found.topicality,
         "grade": grade_level(read_records(samples)),
     }

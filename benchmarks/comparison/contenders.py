@@ -12,7 +12,7 @@ from benchmarks.common import cache_path, cached_rows, measured, tenor_command
 from benchmarks.comparison import peer
 from benchmarks.controls import unchecked
 from benchmarks.protocols import Run, generator
-from tenor.core.registry import find_method
+from tenor.control.registry import find_method
 
 
 @dataclass(frozen=True)

@@ -12,19 +12,19 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.controls import unchecked
-from tenor.core import registry
-from tenor.core.method import Method, Trained, TrainingJob
-from tenor.core.model.twin import inference_twin
-from tenor.core.options import Options, any_time
+from tenor.control import registry
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.control.options import Options, generation_option
 from tenor.methods.baselines.conditioned import Blend, Conditioned
+from tenor.models.twin import inference_twin
 
 NAME = "steering-vectors"
 INSTALL = "pip install --no-deps steering-vectors==0.12.2"
 
 
 class PeerOptions(Options):
-    layer: int = any_time(3, "The decoder block that the vector is added after.")
-    multiplier: float = any_time(1.0, "The package's own strength.")
+    layer: int = generation_option(3, "The decoder block that the vector is added after.")
+    multiplier: float = generation_option(1.0, "The package's own strength.")
 
 
 class Peer(Method[PeerOptions]):

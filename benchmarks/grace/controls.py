@@ -40,10 +40,10 @@ def control_folder(arguments: argparse.Namespace, protocol: str) -> Path:
 @contextmanager
 def counting_gradient_steps() -> Iterator[list[None]]:
     """A list that grows by one for each revision."""
-    from tenor.methods.grace import seam
+    from tenor.methods.grace import intervention
 
-    steps, stepped = list[None](), seam.stepped
-    with patch.object(seam, "stepped", lambda *arguments: steps.append(None) or stepped(*arguments)):
+    steps, stepped = list[None](), intervention.stepped
+    with patch.object(intervention, "stepped", lambda *arguments: steps.append(None) or stepped(*arguments)):
         yield steps
 
 

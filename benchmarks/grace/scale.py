@@ -23,14 +23,15 @@ import tenor
 from benchmarks.common import TOP_10, cache_path, cached_rows, gibibytes, measured, parser, print_table, read_rows
 from benchmarks.grace.controls import control_folder, counting_gradient_steps, sources
 from benchmarks.speed import median_seconds, with_transformers
-from tenor.core.model.head import Head
-from tenor.core.model.loading import load_model, load_tokenizer
-from tenor.core.model.runner import Runner
-from tenor.core.stages import Stages
+from tenor.engine.kv_cache import KVCache
+from tenor.engine.model_runner import ModelRunner
 from tenor.methods.grace import repository
 from tenor.methods.grace.equations import fusion_shift
 from tenor.methods.grace.retrieval import retrieve
 from tenor.methods.grace.shards import SPACES
+from tenor.models.head import Head
+from tenor.models.loading import load_model, load_tokenizer
+from tenor.runtime.checkpoints import CheckpointStore
 
 
 def folder_of(items: int, exact: bool) -> Path:
@@ -46,7 +47,7 @@ def build(items: int) -> None:
 
         def build_and_keep_in_float32(*inputs: Any) -> Any:
             shard, name = build_shard(*inputs), f"shard-{len(reference):05}"
-            reference[name] = Stages(Path(work), "float32").run(name, None, lambda: shard)
+            reference[name] = CheckpointStore(Path(work), "float32").run(name, None, lambda: shard)
             return shard
 
         started = time.perf_counter()
@@ -92,11 +93,13 @@ def fidelity(model: Any, tokenizer: Any) -> Iterator[list[str]]:
     usual, reference = (
         tenor.load(folder_of(arguments.items[-1], exact)).with_options(steps=20, revisions=0) for exact in (False, True)
     )
-    fast, exact = (own._seam(model).retriever for own in (usual, reference))
+    fast, exact = (own._intervention(model).retriever for own in (usual, reference))
     head, found = Head(model), []
     for tokens, label, step in contexts(model, tokenizer, usual):
         inputs = torch.tensor([tokens]), torch.ones(1, len(tokens), dtype=torch.long)
-        states = [Runner(own).advance(*inputs) for own in (model, fast.encoders.discriminator.encoder)]
+        states = [
+            ModelRunner(own).last_hidden(*inputs, KVCache()) for own in (model, fast.encoders.discriminator.encoder)
+        ]
         near, truly = (
             [own.neighbours(*query)[0] for query in zip(SPACES, states, strict=True)] for own in (fast, exact)
         )

@@ -9,9 +9,10 @@ from sklearn.metrics import silhouette_score
 import tenor
 from benchmarks.common import TOP_10, parser, print_table, read_rows
 from benchmarks.grace.controls import control_folder
-from tenor.core.model.loading import load_model, load_tokenizer
-from tenor.core.model.runner import Runner
+from tenor.engine.kv_cache import KVCache
+from tenor.engine.model_runner import ModelRunner
 from tenor.methods.grace.revision import stepped
+from tenor.models.loading import load_model, load_tokenizer
 
 TITLES = ("rˢ, the generator's", "rᶜ, the discriminator's", "r′ᶜ, after a gradient step")
 COLOURS = ("#d55e00", "#0072b2")
@@ -21,8 +22,8 @@ SIDE, MARGIN = 220, 30
 @torch.no_grad()
 def states_along(tokens: torch.Tensor, first: int, label: int) -> torch.Tensor:
     """The three standardised states [steps, 3, width] before each generated token."""
-    encoders, found = control._seam(model).retriever.encoders, []
-    semantic = Runner(model).read(tokens[None], torch.ones_like(tokens)[None])[0]
+    encoders, found = control._intervention(model).retriever.encoders, []
+    semantic = ModelRunner(model).forward(tokens[None], torch.ones_like(tokens)[None], KVCache())[0]
     for length in range(first, len(tokens)):
         wanted, rate = torch.eye(len(control.labels))[label], control.options["revision_rate"]
         moved = stepped(encoders.discriminator, tokens[: length + 1], wanted, rate)

@@ -6,20 +6,20 @@ The names in `__all__` are the whole supported Python API. Everything in a submo
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tenor.core.version import VERSION
+from tenor.runtime.version import VERSION
 
 if TYPE_CHECKING:
-    from tenor.core.control import Control, load
-    from tenor.core.errors import TenorError, TenorWarning
-    from tenor.core.sample import Sample
-    from tenor.core.steer import Steer
-    from tenor.decoding.folding import export
-    from tenor.decoding.generation import generate
-    from tenor.decoding.view import apply
+    from tenor.control.control import Control, load
+    from tenor.control.steer import Steer
+    from tenor.data.samples import Sample
+    from tenor.engine.generate import generate
+    from tenor.engine.view import apply
     from tenor.evaluation.evaluator import evaluate
     from tenor.evaluation.report import Report
-    from tenor.training.growth import add_corpus
-    from tenor.training.job import train
+    from tenor.exporting.checkpoint import export
+    from tenor.runtime.errors import TenorError, TenorWarning
+    from tenor.training.add_corpus import add_corpus
+    from tenor.training.train import train
 
 __version__ = VERSION
 __all__ = [
@@ -40,19 +40,19 @@ __all__ = [
 
 # Resolved on first use, so that `tenor --help` and `tenor inspect` never wait for torch.
 _HOMES = {
-    "Control": "core.control",
+    "Control": "control.control",
     "Report": "evaluation.report",
-    "Sample": "core.sample",
-    "Steer": "core.steer",
-    "TenorError": "core.errors",
-    "TenorWarning": "core.errors",
-    "add_corpus": "training.growth",
-    "apply": "decoding.view",
+    "Sample": "data.samples",
+    "Steer": "control.steer",
+    "TenorError": "runtime.errors",
+    "TenorWarning": "runtime.errors",
+    "add_corpus": "training.add_corpus",
+    "apply": "engine.view",
     "evaluate": "evaluation.evaluator",
-    "export": "decoding.folding",
-    "generate": "decoding.generation",
-    "load": "core.control",
-    "train": "training.job",
+    "export": "exporting.checkpoint",
+    "generate": "engine.generate",
+    "load": "control.control",
+    "train": "training.train",
 }
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModel
 import tenor
 from tenor import TenorError
 from tenor.evaluation import metrics
-from tenor.evaluation.perplexity import Reader
+from tenor.evaluation.perplexity import PerplexityScorer
 from tenor.evaluation.records import Record
 from tests import tiny
 
@@ -92,7 +92,7 @@ def test_topicality_and_resemblance_are_cosines_of_mean_states(classifier, token
 @given(st.lists(st.tuples(st.sampled_from(["", "ab", "a long prompt"]), st.text("xy ", min_size=1)), min_size=1))
 def test_each_loss_is_the_models_own_on_that_sample_alone(architecture, tokenizer, pairs):
     model = tiny.model(architecture)
-    found = Reader(model, tokenizer).losses([Record(prompt, text, 0) for prompt, text in pairs])
+    found = PerplexityScorer(model, tokenizer).losses([Record(prompt, text, 0) for prompt, text in pairs])
     for (prompt, text), (loss, count) in zip(pairs, found, strict=True):
         context, tokens = tokenizer(prompt).input_ids or [tiny.END], tokenizer(text).input_ids
         own = model(torch.tensor([context + tokens]), labels=torch.tensor([[-100] * len(context) + tokens])).loss

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tenor import Sample, TenorError
-from tenor.core.files.examples import Example, read_examples, read_prompts
-from tenor.evaluation.judges import load_judge
+from tenor.data.examples import Example, read_examples, read_prompts
 from tenor.evaluation.prompt_sets import Filters, build_prompt_set, hardest, hit_rates, sentences, split_in_half
+from tenor.judges.loading import load_judge
 from tests import tiny
 
 JUDGE = load_judge(lambda texts: [0.95 if "good" in t else 0.05 if "bad" in t else 0.6 for t in texts], "positive")

@@ -4,16 +4,16 @@ import json
 from pathlib import Path
 
 import tenor
-from tenor.core.parts import digest
 from tenor.methods.grace import shards
+from tenor.runtime.tensor_files import digest
 from tests import tiny
 
 
 def shrink_units():
     """So that a job of a second has many shards and batches."""
-    from tenor.decoding import batching, bulk
+    from tenor.engine import bulk, memory
 
-    shards.ITEMS_A_SHARD, batching._MOST_CPU_ROWS, bulk._ROWS_AT_A_TIME = 300, 8, 32
+    shards.ITEMS_A_SHARD, memory._MAX_CPU_ROWS, bulk._SEQUENCES_AT_A_TIME = 300, 8, 32
 
 
 def write_inputs(folder, model_folder):

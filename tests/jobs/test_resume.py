@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import tenor
-from tenor.core.files.journal import Journal
-from tenor.core.files.output import work_folder
-from tenor.core.parts import digest
-from tenor.core.registry import method_names
-from tenor.decoding import batching
-from tenor.methods import descent
+from tenor.control.registry import method_names
+from tenor.engine import memory
+from tenor.methods.common import train_loop
+from tenor.runtime.atomic_files import work_folder
+from tenor.runtime.journal import Journal
+from tenor.runtime.tensor_files import digest
 from tests import tiny
 from tests.jobs import commands
 
@@ -35,7 +35,7 @@ def test_each_job_survives_twenty_kills_and_a_full_disk(tmp_path, model_folder, 
 def test_finished_training_is_used_again_only_for_the_same_input(method, tmp_path, monkeypatch):
     model, control = tiny.trained(method)
     tiny.train(model, method, work_dir=tmp_path)
-    monkeypatch.setattr(descent, "by_length", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(train_loop, "by_length", lambda *_: pytest.fail("trained again"))
     assert digest(tiny.train(model, method, work_dir=tmp_path)._weights) == digest(control._weights)
     for change in ({"seed": 1}, {"max_length": 9}, {"texts": tiny.data(119)}):
         with pytest.raises(pytest.fail.Exception):
@@ -54,7 +54,7 @@ def interrupted(run, tmp_path, monkeypatch, model_folder, control_folder):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(batching, "_MOST_CPU_ROWS", 4)
+        patch.setattr(memory, "_MAX_CPU_ROWS", 4)
         patch.setattr(Journal, "add", add_once)
         assert run(*arguments)[0] and not Path("out").exists()
     return arguments

@@ -4,15 +4,16 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tenor
-from tenor.core.model.loading import load_model
-from tenor.core.team import Team
-from tenor.decoding import batching, bulk
+from tenor.engine import bulk, memory
 from tenor.methods.grace import shards
+from tenor.models.loading import load_model
+from tenor.runtime import distributed
 from tests.jobs import commands
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -30,7 +31,7 @@ def launch(*arguments):
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 def test_two_processes_give_what_one_does(run, tmp_path, monkeypatch, model_folder, control_folder, digit_judge):
     monkeypatch.chdir(tmp_path)
-    for module, name in ((shards, "ITEMS_A_SHARD"), (batching, "_MOST_CPU_ROWS"), (bulk, "_ROWS_AT_A_TIME")):
+    for module, name in ((shards, "ITEMS_A_SHARD"), (memory, "_MAX_CPU_ROWS"), (bulk, "_SEQUENCES_AT_A_TIME")):
         monkeypatch.setattr(module, name, getattr(module, name))
     commands.shrink_units()
     commands.write_inputs(tmp_path, model_folder)
@@ -67,7 +68,12 @@ def test_two_processes_give_what_one_does(run, tmp_path, monkeypatch, model_fold
 
 
 def test_shares_cover_every_item_once():
-    assert [list(Team(rank, 3).share(range(5))) for rank in range(3)] == [[0], [1, 2], [3, 4]]
+    def share(items, index):
+        with distributed._using(SimpleNamespace(process_index=index, num_processes=3)):
+            return list(distributed.share_of(range(items)))
+
+    assert [share(5, index) for index in range(3)] == [[0], [1, 2], [3, 4]]
+    assert [share(1, index) for index in range(3)] == [[], [], [0]]
 
 
 def test_several_processes_need_a_file_to_write(run, monkeypatch, model_folder):

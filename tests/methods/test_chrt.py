@@ -2,11 +2,11 @@ import pytest
 import torch
 
 import tenor
-from tenor.decoding.steering import guard_size
-from tenor.methods import tuning
-from tenor.methods.calibration import gentle_labels, scale_for_divergence
+from tenor.control.binding import bind_steer
 from tenor.methods.chrt import equations, recipe, states
 from tenor.methods.chrt.transformation import Transformation
+from tenor.methods.common import tuning
+from tenor.methods.common.calibration import scale_for_divergence
 from tests import tiny
 
 
@@ -36,7 +36,9 @@ def test_strengths_that_sum_to_one_are_equation_4(model):
     first, second = (tiny.train(model, divergence="off", seed=seed) for seed in (0, 1))
     tokens = torch.arange(8).view(1, 8)
     hidden = model.transformer(tokens).last_hidden_state
-    mixed = 0.7 * first._seam(model)._transformations[0](hidden) + 0.3 * second._seam(model)._transformations[1](hidden)
+    mixed = 0.7 * first._intervention(model)._transformations[0](hidden) + 0.3 * second._intervention(
+        model
+    )._transformations[1](hidden)
     view = tenor.apply(model, 0.7 * first.toward("digits") + 0.3 * second.toward("letters"))
     torch.testing.assert_close(view(tokens).logits, model.lm_head(mixed))
 
@@ -48,18 +50,20 @@ def test_the_scale_meets_the_asked_divergence():
 
 
 def test_a_label_that_needs_far_more_than_the_others_is_gentle():
-    assert gentle_labels([1.0, 1.4, 2.0, 4.0]) == [False, False, True, True]
+    assert recipe._gentle_labels([1.0, 1.4, 2.0, 4.0]) == [False, False, True, True]
 
 
 def test_a_gentle_label_is_unguarded_unless_the_user_sets_a_guard(model, monkeypatch, tmp_path):
-    monkeypatch.setattr(recipe, "gentle_labels", lambda needed: [True, False])
+    monkeypatch.setattr(recipe, "_gentle_labels", lambda needed: [True, False])
     tiny.train(model, epochs=1).save_pretrained(tmp_path / "c")
     control = tenor.load(tmp_path / "c")
     steers = [control.toward("digits"), control.away_from("letters"), control.toward("letters")]
     steers += [control.with_options(guard=9).toward("digits"), tiny.train(model, epochs=1, guard=9).toward("digits")]
-    assert [guard_size(steer, "auto", model) for steer in steers] == [None, None, 200, 9, 9]
+    assert [bind_steer(steer, model).guard for steer in steers] == [None, None, 200, 9, 9]
     plain, hidden = control.with_options(sharpness=0), torch.randn(3, 16)
-    same = [torch.equal(*(own._seam(model).shift(hidden, label) for own in (control, plain))) for label in (0, 1)]
+    same = [
+        torch.equal(*(own._intervention(model).shift(hidden, label) for own in (control, plain))) for label in (0, 1)
+    ]
     assert same == [True, False]
     assert control._weights["0.scale"] <= control._weights["1.scale"]
 
@@ -70,12 +74,12 @@ def test_a_larger_lambda_preserves_more(model):
 
 
 def test_states_that_spill_to_disk_give_the_same_control(model, control, monkeypatch):
-    monkeypatch.setattr(states, "MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(states, "MAX_BYTES_IN_MEMORY", 0)
     torch.testing.assert_close(tiny.train(model)._weights, control._weights, atol=0, rtol=0)
 
 
 def test_a_large_model_gets_lora_unless_the_user_says(model, control, monkeypatch):
-    monkeypatch.setattr(tuning, "_MOST_WEIGHTS_FOR_FULL", 10)
+    monkeypatch.setattr(tuning, "_MAX_WEIGHTS_FOR_FULL", 10)
     chosen = [tiny.train(model, epochs=1, guider=asked).options["guider"] for asked in ("auto", "full")]
     assert [control.options["guider"], *chosen] == ["full", "lora", "full"]
 
@@ -83,6 +87,6 @@ def test_a_large_model_gets_lora_unless_the_user_says(model, control, monkeypatc
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_a_guiders_head_is_frozen(architecture):
     model, control = tiny.trained("dexperts", architecture)
-    for guider in control._seam(model).helpers:
+    for guider in control._intervention(model).helpers:
         assert torch.equal(guider.lm_head.weight, model.lm_head.weight)
         assert not torch.equal(*(torch.cat([p.flatten() for p in each.parameters()]) for each in (guider, model)))

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import tenor
-from tenor.core.parts import digest
-from tenor.core.registry import method_names
+from tenor.control.registry import method_names
+from tenor.runtime.tensor_files import digest
 from tests import tiny
 from tests.saved_controls import SAVED, behaviour
 from tests.tiny import PROMPTS, continuations, step_log_probs, texts

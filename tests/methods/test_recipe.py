@@ -4,14 +4,15 @@ import pytest
 import torch
 
 import tenor
-from tenor.core.model.encoding import Encoded
-from tenor.core.model.head import Head
+from tenor.methods.chrt import Chrt
 from tenor.methods.chrt.linear import ridge_regression
 from tenor.methods.chrt.options import ChrtOptions, LinearOptions
 from tenor.methods.chrt.recipe import calibrate
 from tenor.methods.chrt.states import States
 from tenor.methods.chrt.words import word_directions
-from tenor.methods.own_text import own_texts
+from tenor.methods.common.own_text import sample_own_text
+from tenor.models.encoding import Encoded
+from tenor.models.head import Head
 from tests import tiny
 from tests.saved_controls import SAVED
 
@@ -56,7 +57,8 @@ def test_strength_one_has_the_asked_divergence_whatever_the_size_of_the_shifts(m
 def test_focus_and_sharpness_add_what_the_manual_says(model, control):
     hidden = torch.randn(3, 16)
     plain, full = (
-        control.with_options(focus=a, sharpness=b)._seam(model).shift(hidden, 0) for a, b in ((0, 0), (0.5, 0.2))
+        control.with_options(focus=a, sharpness=b)._intervention(model).shift(hidden, 0)
+        for a, b in ((0, 0), (0.5, 0.2))
     )
     torch.testing.assert_close(full - plain, 0.5 * (hidden - control._weights["additions.centre"]) + 0.2 * hidden)
 
@@ -65,26 +67,26 @@ def test_the_models_own_text_stops_at_its_end_token(tokenizer):
     model = tiny.model("phi")
     model.lm_head.bias.data[tiny.END] = 4
     torch.manual_seed(0)
-    texts = [own.text for own in own_texts(model, tokenizer, False, 640)]
+    texts = [own.text for own in sample_own_text(model, tokenizer, False, 640)]
     assert len(texts) == 20 and any(text[-1] == tiny.END for text in texts)
     assert not any(tiny.END in text[:-1] for text in texts)
 
 
 @pytest.mark.parametrize("given", [{"lambda": "1/3"}, {"divergence": "off"}])
 def test_the_papers_form_has_no_additions(given):
-    options = ChrtOptions.parse(given).fitted_to(tiny.data())
-    assert not any(getattr(options, name) for name in ADDITIONS) and options.budget_option == "token_budget"
+    options = ChrtOptions.parse(given).resolve_auto(tiny.data())
+    assert not any(getattr(options, name) for name in ADDITIONS) and Chrt().budget_option(options) == "token_budget"
     with pytest.raises(tenor.TenorError, match="word_weight needs a divergence"):
-        ChrtOptions.parse(given | {"word_weight": 1}).fitted_to(tiny.data())
+        ChrtOptions.parse(given | {"word_weight": 1}).resolve_auto(tiny.data())
 
 
 def test_a_packed_control_has_only_the_additions_that_are_set():
-    options = ChrtOptions.parse({"packing": 64, "chat": False, "focus": 0.2}).fitted_to(tiny.data())
+    options = ChrtOptions.parse({"packing": 64, "chat": False, "focus": 0.2}).resolve_auto(tiny.data())
     assert [getattr(options, name) for name in ADDITIONS] == [0, 0, 0.2, 0]
 
 
 def test_a_token_budget_that_is_set_holds_for_the_words_too():
-    found = [ChrtOptions.parse(given).fitted_to(tiny.data()).word_tokens for given in ({}, {"token_budget": 500})]
+    found = [ChrtOptions.parse(given).resolve_auto(tiny.data()).word_tokens for given in ({}, {"token_budget": 500})]
     assert found == [256_000, 500]
 
 

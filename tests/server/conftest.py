@@ -6,13 +6,13 @@ import openai
 import pytest
 import uvicorn
 
-from tenor.core.control import Control
-from tenor.decoding.decoder import Decoder
+from tenor.control.control import Control
+from tenor.engine.engine import Engine
 from tenor.server.app import build_app
-from tenor.server.catalogue import Catalogue
 from tenor.server.limits import Limits
 from tenor.server.listening import listening_socket
 from tenor.server.protection import Access
+from tenor.server.served_model import ServedModel
 from tests import tiny
 
 
@@ -24,8 +24,8 @@ def named(control, name):
 def running(model=None, controls=None, chat=True, key=None, hosts=(), origins=(), tokenizer=None, **limits):
     if model is None:
         model, controls = tiny.trained()[0], [named(tiny.trained()[1], "kind")]
-    catalogue = Catalogue(model, tokenizer or tiny.tokenizer(chat), controls)
-    app = build_app(catalogue, Limits(**limits), Access.parse("127.0.0.1", key, False, hosts, origins))
+    served = ServedModel(model, tokenizer or tiny.tokenizer(chat), controls)
+    app = build_app(served, Limits(**limits), Access.parse("127.0.0.1", key, False, hosts, origins))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     with listening_socket("127.0.0.1", 0) as socket:
         port = socket.getsockname()[1]
@@ -52,18 +52,18 @@ def server():
 
 
 class Gate:
-    """Holds the decoder after its `free_steps` until it is opened. `rows` has the size of each step."""
+    """Holds the engine after its `free_steps` until it is opened. `rows` has the size of each forward pass."""
 
     def __init__(self):
         self.rows, self._is_holding, self._is_open = [], threading.Event(), threading.Event()
         self.free_steps = 1
 
-    def pass_through(self, decoder):
+    def pass_through(self, batch):
         if len(self.rows) >= self.free_steps:
             self._is_holding.set()
             if not self._is_open.wait(30):
                 self.open()
-        self.rows.append(decoder.rows)
+        self.rows.append(batch.num_rows)
 
     def wait_until_holding(self):
         assert self._is_holding.wait(30)
@@ -74,7 +74,14 @@ class Gate:
 
 @pytest.fixture
 def gate(monkeypatch):
-    made, step = Gate(), Decoder.step
-    monkeypatch.setattr(Decoder, "step", lambda decoder: made.pass_through(decoder) or step(decoder))
+    made, forward = Gate(), Engine._forward
+
+    def gated(engine, batch, length):
+        # Training runs an engine too, on the test's thread.
+        if threading.current_thread().name == "tenor-engine":
+            made.pass_through(batch)
+        return forward(engine, batch, length)
+
+    monkeypatch.setattr(Engine, "_forward", gated)
     yield made
     made.open()

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from tenor.decoding.cohort import Cohort
+from tenor.engine.sequence import Sequence
+from tenor.server.jobs import Job
 from tests import tiny
 from tests.server.calls import call, complete, text_of, wait_for_load
 from tests.server.conftest import named
@@ -67,15 +68,17 @@ def test_a_full_queue_answers_429_while_the_rest_are_served(serve, gate):
     assert max(gate.rows) == 1
 
 
-def test_one_failing_request_does_not_fail_its_batch(serve, gate, monkeypatch):
-    server, step = serve(), Cohort.step
+@pytest.mark.parametrize(("owner", "name"), [(Sequence, "append"), (Job, "_piece")], ids=["step", "text"])
+def test_one_failing_request_does_not_fail_its_batch(serve, gate, monkeypatch, owner, name):
+    server, working = serve(), getattr(owner, name)
 
-    def failing(cohort, logits):
-        if cohort.live[0].row.prompt == "doomed" and len(cohort.live[0].tokens) == 3:
+    def failing(*arguments):
+        sequence = next(argument for argument in arguments if isinstance(argument, Sequence))
+        if len(sequence.prompt_tokens) == len("doomed") and len(sequence.tokens) >= 3:
             raise RuntimeError("a secret of the machine")
-        return step(cohort, logits)
+        return working(*arguments)
 
-    monkeypatch.setattr(Cohort, "step", failing)
+    monkeypatch.setattr(owner, name, failing)
     with ThreadPoolExecutor(2) as pool:
         sound = pool.submit(text_of, server, min_tokens=12)
         gate.wait_until_holding()

@@ -5,9 +5,11 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenor.core.files.examples import Example, LabelledData
-from tenor.core.model.encoding import Encoded
+from tenor.data.examples import Example, LabelledData
+from tenor.methods.chrt import Chrt
 from tenor.methods.chrt.options import ChrtOptions
+from tenor.methods.chrt.recipe import resolve_guard
+from tenor.models.encoding import Encoded
 from tenor.training.corpus import passages, select_corpus
 from tenor.training.selection import select_rows
 
@@ -44,7 +46,9 @@ def test_a_corpus_sample_meets_its_budget_whatever_the_order_and_repeats(order, 
 
 def selected(rows, **options):
     data = LabelledData({"a": rows, "b": [Example("other")]}, 0)
-    return select_rows(data, encode, ChrtOptions.parse({"chat": False, "packing": 64} | options).fitted_to([]), 0)
+    return select_rows(
+        data, encode, Chrt(), ChrtOptions.parse({"chat": False, "packing": 64} | options).resolve_auto([]), 0
+    )
 
 
 def test_packing_joins_short_texts_without_cutting_or_losing_any():
@@ -66,8 +70,8 @@ def test_replies_are_never_packed():
 
 def test_only_lone_sentences_whose_length_depends_on_the_label_are_packed_unasked():
     def settled(*texts):
-        options = ChrtOptions.parse({"chat": False}).fitted_to({text: [text] for text in texts})
-        return options.packing, options.settled_guard("ab", [False, False])
+        options = ChrtOptions.parse({"chat": False}).resolve_auto({text: [text] for text in texts})
+        return options.packing, resolve_guard(options, "ab", [False, False])
 
     assert settled("It is a cat.", "The animal in question is feline.") == (64, 400)
     assert (

@@ -5,10 +5,10 @@ import pytest
 
 import tenor
 from tenor import TenorError, TenorWarning
-from tenor.core import console
-from tenor.core.files.examples import read_examples
-from tenor.core.model.encoding import Encoded
-from tenor.core.options import Options
+from tenor.control.options import Options
+from tenor.data.examples import read_examples
+from tenor.models.encoding import Encoded
+from tenor.runtime import progress
 from tenor.training.check import chance_of_at_least
 from tenor.training.selection import select_rows
 from tests import tiny
@@ -80,8 +80,8 @@ def test_a_chat_model_trains_with_its_template_unless_told_not_to(model):
 
 def test_progress_in_a_log_gives_the_time_left(capsys, monkeypatch):
     clock = iter([0, 1, 30])
-    monkeypatch.setattr(console, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    with console.progress("Working", 100) as advance:
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    with progress.progress("Working", 100) as advance:
         advance(5)
         advance(20)
     assert capsys.readouterr().err == "Working: 25%, about 1 min 30 s left\n"

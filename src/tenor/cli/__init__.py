@@ -16,9 +16,9 @@ from tenor.cli.generate import generate
 from tenor.cli.serve import serve
 from tenor.cli.sweep import sweep
 from tenor.cli.train import train
-from tenor.core.console import printable
-from tenor.core.errors import TenorError, TenorWarning
-from tenor.core.version import VERSION
+from tenor.runtime.errors import TenorError, TenorWarning
+from tenor.runtime.logging import printable
+from tenor.runtime.version import VERSION
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -8,9 +8,9 @@ from typer import Argument, Option, Typer
 import tenor
 from tenor.cli import flags
 from tenor.cli.launch import joined_to_write
-from tenor.core.console import printable
-from tenor.core.errors import TenorError
-from tenor.core.storage import check_target, locate
+from tenor.control.storage import check_target, locate
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import printable
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Grow the corpus of a control that retrieves.")
 
@@ -31,7 +31,7 @@ def add(
     if not control.expanduser().exists():
         raise TenorError(f"There is no control at {control}. Name its folder; download one that is on the Hub first.")
     check_target(folder := locate(control))
-    with joined_to_write(folder) as (team, work):
+    with joined_to_write(folder) as (is_main, work):
         old = tenor.load(folder)
         grown = tenor.add_corpus(
             old,
@@ -43,7 +43,7 @@ def add(
             device=device,
             dtype=dtype,
         )
-        if grown is not old:
-            team.from_first(lambda: grown.save_pretrained(folder))
-    if team.is_first:
+        if is_main and grown is not old:
+            grown.save_pretrained(folder)
+    if is_main:
         print(printable(f"{control} holds {grown._description.corpus}."))

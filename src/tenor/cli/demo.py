@@ -9,8 +9,8 @@ from typer import Option
 import tenor
 from tenor.cli import flags
 from tenor.cli.show import show_side_by_side
-from tenor.core.console import note
-from tenor.core.storage import check_target
+from tenor.control.storage import check_target
+from tenor.runtime.logging import logger
 
 _PROMPTS = ["The new restaurant on our street is", "I finished the book last night and", "Our trip to the coast was"]
 
@@ -25,7 +25,7 @@ def demo(
     """Train a small sentiment control, and show the difference that it makes."""
     if output:
         check_target(output.expanduser())
-    note(f"Training a sentiment control for {model}, from the model-written sentences that ship with Tenor.")
+    logger.info(f"Training a sentiment control for {model}, from the model-written sentences that ship with Tenor.")
 
     from tenor.cli.steers import load_base, uses_chat
 
@@ -42,4 +42,4 @@ def demo(
         for steer in (None, control.toward("positive"), control.toward("negative"))
     ]
     show_side_by_side(columns, chat)
-    note(f"Next, with your own file: tenor train reviews.csv --model {model} -o my-control")
+    logger.info(f"Next, with your own file: tenor train reviews.csv --model {model} -o my-control")

@@ -6,8 +6,7 @@ from typer import Argument
 
 from tenor.cli import flags
 from tenor.cli.show import show_json, show_table
-from tenor.core.card import check_summary
-from tenor.core.storage import locate, read_manifest, verify
+from tenor.control.storage import locate, read_manifest, verify
 
 
 def inspect(
@@ -30,7 +29,7 @@ def inspect(
             ("Trained on", f"{data.rows_trained:,} rows, {data.tokens_trained:,} tokens, seed {manifest.seed}"),
             *([("Labelled by", data.labelled_by)] if data.labelled_by else []),
             *([("Contains", f"Its corpus: {manifest.corpus}")] if manifest.corpus else []),
-            ("Check", check_summary(manifest.checks)),
+            ("Check", manifest.checks.summary()),
             *(("Warning", warning) for warning in manifest.checks.warnings),
             ("Options", " ".join(f"{name}={_typed(value)}" for name, value in manifest.options.items())),
             ("Weights", f"{sum(file.size for file in manifest.files) / 1e6:,.1f} MB, format {manifest.format_version}"),
@@ -40,7 +39,7 @@ def inspect(
 
 def methods(name: Annotated[str | None, Argument(metavar="[NAME]", help="A method's name.")] = None) -> None:
     """List the methods, or one method's options."""
-    from tenor.core.registry import find_method, method_names
+    from tenor.control.registry import find_method, method_names
 
     if name is None:
         return show_table(["Method", "What it does"], [(each, find_method(each).summary) for each in method_names()])
@@ -56,7 +55,7 @@ def methods(name: Annotated[str | None, Argument(metavar="[NAME]", help="A metho
 
 def _typed(value: object) -> str:
     if isinstance(value, dict):
-        return ",".join(f"{label}:{_typed(own)}" for label, own in value.items())
+        return ",".join(f"{label}:{_typed(setting)}" for label, setting in value.items())
     if isinstance(value, float):
         return f"{value:.4g}"
     return "off" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -10,11 +10,11 @@ import tenor
 from tenor.cli import flags
 from tenor.cli.launch import joined
 from tenor.cli.show import show_json, show_table
-from tenor.core.console import note, printable
-from tenor.core.errors import TenorError
-from tenor.core.files.examples import read_corpus, read_examples
+from tenor.data.examples import read_corpus, read_examples
 from tenor.evaluation import defaults
 from tenor.evaluation.report import TITLES, figure
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger, printable
 
 
 def evaluate(
@@ -31,7 +31,7 @@ def evaluate(
     dtype: flags.Dtype = "auto",
 ) -> None:
     """Measure control, fluency and diversity, of one file or several side by side."""
-    with joined() as team:
+    with joined() as is_main:
         reports = tenor.evaluate(
             files,
             judge=judge,
@@ -42,7 +42,7 @@ def evaluate(
             device=device,
             dtype=dtype,
         )
-    if not team.is_first:
+    if not is_main:
         return None
     if as_json:
         return show_json([report.to_dict() for report in reports] if len(reports) > 1 else reports[0].to_dict())
@@ -78,7 +78,7 @@ def judge(
     if not 0 < learning_rate <= 1:
         raise TenorError(f"--learning-rate must be above 0 and at most 1, not {learning_rate}.")
 
-    from tenor.evaluation.judge_training import check_judge_target, train_judge
+    from tenor.judges.training import check_judge_target, train_judge
 
     check_judge_target(output := output.expanduser())
     result = train_judge(
@@ -97,4 +97,4 @@ def judge(
         print(
             f"Held-out accuracy: {result.accuracy:.1%} of {result.rows_held_out:,} rows (chance: {result.chance:.0%})."
         )
-    note(f"Saved {output}. Use it as --judge {output}.")
+    logger.info(f"Saved {output}. Use it as --judge {output}.")

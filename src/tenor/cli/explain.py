@@ -6,10 +6,10 @@ from typing import Any
 from rich.text import Text
 
 from tenor.cli.show import show_table
-from tenor.core.console import printable
-from tenor.core.sample import ExplainedSample, Sample
+from tenor.data.samples import ExplainedSample, Sample
+from tenor.runtime.logging import printable
 
-_OWN_KEYS = {"token", "base_probability", "steered_probability", "revised", "revised_from", "sources"}
+_NOT_WORD_LISTS = {"token", "base_probability", "steered_probability", "revised", "revised_from", "sources"}
 _WORDS = 6
 _CHARACTERS_BEFORE, _CHARACTERS_AFTER = 32, 20
 
@@ -18,7 +18,7 @@ def show_explanations(samples: Sequence[Sample]) -> None:
     for sample in samples:
         if isinstance(sample, ExplainedSample):
             print(f"\nPrompt {sample.prompt_index + 1}, sample {sample.sample_index + 1}")
-            rows = [(_token(own), _probabilities(own), _evidence(own)) for own in sample.explanation]
+            rows = [(_token(token), _probabilities(token), _evidence(token)) for token in sample.explanation]
             columns = 3 if any(evidence for _, _, evidence in rows) else 2
             show_table(["Token", "Base → steered", "Evidence"][:columns], (row[:columns] for row in rows))
 
@@ -35,7 +35,7 @@ def _evidence(explained: dict[str, Any]) -> Text:
     lines = [
         Text.assemble((f"{name.replace('_', ' ')}: ", "dim"), " ".join(_word(word) for word, _ in pairs[:_WORDS]))
         for name, pairs in explained.items()
-        if name not in _OWN_KEYS
+        if name not in _NOT_WORD_LISTS
     ]
     for source in explained.get("sources", []):
         before, after = source["before"], source["after"]

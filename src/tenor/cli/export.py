@@ -7,8 +7,8 @@ from typer import Option
 
 import tenor
 from tenor.cli import flags
-from tenor.core.console import printable
-from tenor.core.files.output import check_folder_target
+from tenor.runtime.atomic_files import check_folder_target
+from tenor.runtime.logging import printable
 
 
 def export(
@@ -25,7 +25,7 @@ def export(
     check_folder_target(output.expanduser(), "checkpoint", replaceable=False)
 
     from tenor.cli.steers import base_name, load_base, load_controls, parse_steer
-    from tenor.core.model.loading import stored_dtype
+    from tenor.models.loading import stored_dtype
 
     loaded = load_controls(controls, {})
     steer, name = parse_steer(loaded, toward, away_from), base_name(loaded, model)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tenor.core.errors import TenorError
+from tenor.runtime.errors import TenorError
 
 DATA_HELP = "CSV, TSV, JSON, JSON Lines, Parquet, Excel, text files, a folder or a Hub dataset."
 Data = Annotated[list[str], Argument(metavar="DATA...", help=DATA_HELP)]

@@ -15,12 +15,12 @@ from tenor.cli import flags
 from tenor.cli.explain import show_explanations
 from tenor.cli.launch import is_launched, joined_to_write
 from tenor.cli.show import show_samples, show_side_by_side
-from tenor.core.console import note
-from tenor.core.errors import TenorError
-from tenor.core.files.examples import read_prompt_rows
-from tenor.core.files.output import check_output_file, write_json_lines
-from tenor.core.files.spool import spooled
-from tenor.core.sample import Prompt
+from tenor.data.examples import read_prompt_rows
+from tenor.data.samples import Prompt
+from tenor.data.spool import spooled
+from tenor.runtime.atomic_files import check_output_file, write_json_lines
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger
 
 
 def generate(
@@ -68,17 +68,17 @@ def generate(
         writing = output and stack.enter_context(joined_to_write(output))
 
         from tenor.cli.steers import load_base, load_controls, parse_steer, sampling_arguments, uses_chat
-        from tenor.decoding.bulk import BulkJob, generate_to_file
-        from tenor.decoding.settings import Settings
+        from tenor.engine.bulk import BulkJob, generate_to_file
+        from tenor.engine.sampling_params import SamplingParams
 
         sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
         loaded = load_controls(controls or [], options)
         steer, chat = parse_steer(loaded, toward, away_from), uses_chat(loaded, chat)
         base, tokenizer = load_base(loaded, model, device, dtype)
         if output and writing and not compare:
-            resolved, (team, work) = Settings.resolve(sampling, base.generation_config), writing
+            resolved, (_, work) = SamplingParams.resolve(sampling, base.generation_config), writing
             job = BulkJob(base, tokenizer, spool, steer, resolved, n, seed, guard_size, chat, explain)
-            generate_to_file(job, output, work, team)
+            generate_to_file(job, output, work)
             return
         # Both sides of a comparison get the same draws, so what differs is the steer's doing.
         seed = secrets.randbits(63) if seed is None else seed
@@ -86,7 +86,7 @@ def generate(
         samples = run(steer, explain=explain, **sampling)
         if output:
             write_json_lines(output, map(asdict, samples))
-            note(f"Wrote {len(samples):,} samples to {output}.")
+            logger.info(f"Wrote {len(samples):,} samples to {output}.")
     if compare:
         show_side_by_side([run(None, **sampling), samples], chat)
     else:

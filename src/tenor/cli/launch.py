@@ -1,4 +1,4 @@
-"""Joining the other processes that `torchrun` or `accelerate launch` started. Only the first of them speaks."""
+"""Running a command under `torchrun` or `accelerate launch`. Only the main process speaks."""
 
 import logging
 import os
@@ -6,18 +6,11 @@ import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tenor.core.errors import TenorError, TenorWarning
-from tenor.core.files.output import work_folder
-
-if TYPE_CHECKING:
-    from tenor.core.team import Team
-
-# One process may wait while another does hours of work. The launcher ends them all if one dies.
-_LONGEST_WAIT = timedelta(days=7)
+from tenor.runtime.atomic_files import work_folder
+from tenor.runtime.errors import TenorError, TenorWarning
+from tenor.runtime.logging import logger
 
 
 def is_launched() -> bool:
@@ -26,37 +19,36 @@ def is_launched() -> bool:
 
 
 @contextmanager
-def joined() -> Iterator["Team"]:
-    import torch
-    from torch import distributed
-
-    from tenor.core.team import ALONE, Team, working_as
-
+def joined() -> Iterator[bool]:
+    """Join the launcher's other processes, if there are any. Yields whether this is the main one."""
     if not is_launched():
-        yield ALONE
+        yield True
         return
-    if gpus := torch.cuda.device_count():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_LONGEST_WAIT)
-    with working_as(Team(distributed.get_rank(), distributed.get_world_size())) as team:
-        if not team.is_first:
-            logging.getLogger("tenor").setLevel(logging.WARNING)
+
+    from tenor.runtime.distributed import is_main_process, process_group
+
+    with process_group():
+        if not is_main_process():
+            logger.setLevel(logging.WARNING)
             warnings.simplefilter("ignore", TenorWarning)
-        yield team
-    distributed.destroy_process_group()
+        yield is_main_process()
 
 
 @contextmanager
-def joined_to_write(target: Path) -> Iterator[tuple["Team", Path]]:
-    """The team, and its folder for work in progress on `target`."""
-    with joined() as team, ExitStack() as stack:
+def joined_to_write(target: Path) -> Iterator[tuple[bool, Path]]:
+    """As `joined`, and also yields the folder that the processes share for work in progress on `target`."""
+    from tenor.runtime.distributed import gather, on_main_process, wait_for_everyone
+
+    with joined() as is_main, ExitStack() as stack:
 
         def open_folder() -> Path:
-            (mark := stack.enter_context(work_folder(target)) / f"mark-{secrets.token_hex(8)}").touch()
+            folder = stack.enter_context(work_folder(target))
+            mark = folder / f"mark-{secrets.token_hex(8)}"
+            mark.touch()
             return mark
 
-        mark = team.from_first(open_folder)
-        if not all(team.gathered(mark.exists())):
+        mark = on_main_process(open_folder)
+        if not all(gather(mark.exists())):
             raise TenorError(f"Not every machine sees {mark.parent.parent}. Put the output on a shared file system.")
-        yield team, mark.parent
-        team.wait()
+        yield is_main, mark.parent
+        wait_for_everyone()

@@ -8,10 +8,10 @@ from typer import Argument, Option, Typer
 
 import tenor
 from tenor.cli import flags
-from tenor.core.console import note
-from tenor.core.errors import TenorError
-from tenor.core.files.examples import read_corpus, read_prompt_rows
-from tenor.core.files.output import check_output_file, write_json_lines
+from tenor.data.examples import read_corpus, read_prompt_rows
+from tenor.runtime.atomic_files import check_output_file, write_json_lines
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger
 
 app = Typer(no_args_is_help=True, help="Make a prompt set from a corpus, and pick its hardest prompts.")
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE.jsonl", help="The file to write.")]
@@ -39,8 +39,8 @@ def build(
     """
     check_output_file(output, corpus)
 
-    from tenor.evaluation.judges import load_judge
     from tenor.evaluation.prompt_sets import Filters, build_prompt_set, sentences
+    from tenor.judges.loading import load_judge
 
     code = language.strip().lower()
     filters = Filters(threshold, min_characters, max_characters, None if code == "any" else code)
@@ -48,7 +48,7 @@ def build(
     rows = build_prompt_set(sentences(texts) if split else texts, load_judge(judge, label, device, dtype), n, filters)
     write_json_lines(output, rows)
     counts = ", ".join(f"{name} {count:,}" for name, count in Counter(row["label"] for row in rows).items())
-    note(f"Wrote {len(rows):,} rows to {output}: {counts}.")
+    logger.info(f"Wrote {len(rows):,} rows to {output}: {counts}.")
 
 
 @app.command()
@@ -83,7 +83,7 @@ def hardest(
 
     from tenor.cli.steers import load_base, sampling_arguments
     from tenor.evaluation import prompt_sets
-    from tenor.evaluation.judges import load_judge
+    from tenor.judges.loading import load_judge
 
     sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
     scorer = load_judge(judge, label, device, dtype)
@@ -99,4 +99,6 @@ def hardest(
     if rest:
         write_json_lines(rest, (rows[index][1] for index in sorted(set(range(len(rows))) - set(kept))))
     share = sum(rates[index][0] for index in kept) / keep
-    note(f"Wrote {keep:,} of {len(rows):,} prompts to {output}. {share:.0%} of their samples were {scorer.label}.")
+    logger.info(
+        f"Wrote {keep:,} of {len(rows):,} prompts to {output}. {share:.0%} of their samples were {scorer.label}."
+    )

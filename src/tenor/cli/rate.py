@@ -8,10 +8,10 @@ from typer import Argument, Option, Typer
 
 from tenor.cli import flags
 from tenor.cli.show import show_json, show_table
-from tenor.core.console import note, printable
-from tenor.core.errors import TenorError
 from tenor.evaluation.ratings.key import KEY_FILE, Key
 from tenor.evaluation.records import read_records
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger, printable
 
 app = Typer(no_args_is_help=True, help="Have people rate samples, blind, in spreadsheets.")
 
@@ -49,7 +49,9 @@ def sheets(
 
     bounds = int(ends[1]), int(ends[2])
     key = write_sheets(systems, output.expanduser(), asked, bounds, prompts=max_prompts, raters=raters, seed=seed)
-    note(f"Wrote {raters} sheets of {len(key.items):,} items to {output}. Send one to each rater, and keep {KEY_FILE}.")
+    logger.info(
+        f"Wrote {raters} sheets of {len(key.items):,} items to {output}. Send one to each rater, and keep {KEY_FILE}."
+    )
 
 
 @app.command()
@@ -73,7 +75,7 @@ def report(
     summary = summarise(key, ratings)
     for sheet, count in blanks.items():
         if count:
-            note(f"{sheet} lacks {count:,} ratings. They are left out.")
+            logger.info(f"{sheet} lacks {count:,} ratings. They are left out.")
     if as_json:
         show_json({"questions": summary, "missing_ratings": blanks})
         return

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from tenor.cli import flags
-from tenor.core.errors import TenorError
+from tenor.runtime.errors import TenorError
 from tenor.server.limits import Limits
 
 _USUAL = Limits()
@@ -27,12 +27,21 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="Another site whose pages may call the server. Repeatable.")
     ] = None,
-    batch_size: Annotated[int, Option(metavar="N", min=1, help="Most samples in progress.")] = _USUAL.batch_size,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", min=1, help="Most samples in progress. Unset: as many as a step has tokens.")
+    ] = None,
+    cache_mib: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Memory for the samples in progress. Unset: a share of what is free."),
+    ] = None,
     max_queue: Annotated[int, Option(metavar="N", min=1, help="Most requests that wait.")] = _USUAL.queue,
     max_samples: Annotated[int, Option(metavar="N", min=1, help="Most samples a request.")] = _USUAL.samples,
     max_prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest prompt.")] = _USUAL.prompt_tokens,
     max_new_tokens: Annotated[int, Option(metavar="N", min=1, help="The highest max_tokens.")] = _USUAL.new_tokens,
     max_body_bytes: Annotated[int, Option(metavar="N", min=1, help="The largest request.")] = _USUAL.body_bytes,
+    shutdown_seconds: Annotated[
+        int, Option(metavar="N", min=1, help="How long requests may go on after SIGTERM or Ctrl-C.")
+    ] = 20,
     settings: flags.Settings = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -48,9 +57,12 @@ def serve(
     with listening_socket(host, port) as socket:
         from tenor.cli.steers import load_base, load_controls
         from tenor.server.app import build_app
-        from tenor.server.catalogue import Catalogue
+        from tenor.server.served_model import ServedModel
 
         loaded = load_controls(controls or [], flags.parse_settings(settings))
-        catalogue = Catalogue(*load_base(loaded, model, device, dtype), loaded)
-        limits = Limits(batch_size, max_queue, max_samples, max_prompt_tokens, max_new_tokens, max_body_bytes)
-        run(build_app(catalogue, limits, access), socket, catalogue.name)
+        served = ServedModel(*load_base(loaded, model, device, dtype), loaded)
+        cache_bytes = cache_mib and cache_mib * 2**20
+        limits = Limits(
+            batch_size, max_queue, max_samples, max_prompt_tokens, max_new_tokens, max_body_bytes, cache_bytes
+        )
+        run(build_app(served, limits, access), socket, served.name, shutdown_seconds)

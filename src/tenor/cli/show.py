@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tenor.core.console import printable
-from tenor.core.sample import Prompt, Sample
+from tenor.data.samples import Prompt, Sample
+from tenor.runtime.logging import printable
 
 _WIDTH_IN_A_FILE = 120
 

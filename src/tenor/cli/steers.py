@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tenor.core.control import Control, load
-from tenor.core.errors import TenorError, listed
-from tenor.core.model.loading import load_model, load_tokenizer
-from tenor.core.naming import find_label, find_option, split_strength
-from tenor.core.steer import Steer
-from tenor.decoding.settings import Settings
+from tenor.control.control import Control, load
+from tenor.control.naming import find_label, find_option, split_strength
+from tenor.control.steer import Steer
+from tenor.engine.sampling_params import SamplingParams
+from tenor.models.loading import load_model, load_tokenizer
+from tenor.runtime.errors import TenorError, listed
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def sampling_arguments(*values: float | None) -> dict[str, Any]:
     """The sampling flags, in the order in which commands list them, checked before any model is loaded."""
     names = "max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"
     arguments = dict(zip(names, values, strict=True))
-    Settings.resolve(arguments)
+    SamplingParams.resolve(arguments)
     return arguments
 
 

@@ -9,11 +9,11 @@ from typer import Option
 import tenor
 from tenor.cli import flags
 from tenor.cli.show import show_json, show_table
-from tenor.core.console import note, printable
-from tenor.core.errors import TenorError
-from tenor.core.files.examples import read_prompts
-from tenor.core.files.output import check_output_file, replacing
+from tenor.data.examples import read_prompts
 from tenor.evaluation import defaults
+from tenor.runtime.atomic_files import check_output_file, replacing
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger, printable
 
 if TYPE_CHECKING:
     from tenor.evaluation.sweep import Sweep
@@ -68,14 +68,14 @@ def sweep(
     judge_labels = _one_each("--label", labels or [None], len(controls))
     check_output_file(output, [prompts])
     if len(prompt_list := read_prompts(prompts)) > max_prompts:
-        note(f"Using the first {max_prompts:,} of {len(prompt_list):,} prompts (--max-prompts).")
+        logger.info(f"Using the first {max_prompts:,} of {len(prompt_list):,} prompts (--max-prompts).")
 
     from tenor.cli.steers import load_base, load_controls, one_aim_each, sampling_arguments, uses_chat
-    from tenor.decoding.steering import check_controls, guard_size
+    from tenor.control.binding import bind_steer, check_controls
     from tenor.evaluation.evaluator import Evaluator
-    from tenor.evaluation.judges import load_judge
     from tenor.evaluation.sweep import Subject, run_sweep
     from tenor.evaluation.sweep_page import sweep_page
+    from tenor.judges.loading import load_judge
 
     sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
     loaded = load_controls(controls, flags.parse_settings(settings))
@@ -86,7 +86,7 @@ def sweep(
     wanted = [(name, label or aim.label) for name, label, aim in zip(judge_names, judge_labels, aims, strict=True)]
     scorers = {pair: load_judge(*pair, device, dtype) for pair in dict.fromkeys(wanted)}
     subjects = [
-        Subject(aim.title, aim.steer, scorers[pair], aim.strength > 0, guard_size(aim.steer, guard_setting, base))
+        Subject(aim.title, aim.steer, scorers[pair], aim.strength > 0, bind_steer(aim.steer, base, guard_setting).guard)
         for aim, pair in zip(aims, wanted, strict=True)
     ]
     sampling |= {"n": n, "seed": seed, "chat": uses_chat(loaded, chat)}
@@ -100,7 +100,7 @@ def sweep(
     with replacing(output) as path:
         path.write_text(sweep_page(result, {"model": base.name_or_path, **sampling}), encoding="utf-8")
     (_show_as_json if as_json else _show_tables)(result)
-    note(f"Wrote {output}.")
+    logger.info(f"Wrote {output}.")
 
 
 def _parse_strengths(typed: str) -> list[float]:

@@ -10,8 +10,9 @@ from typer import Argument, Option
 import tenor
 from tenor.cli import flags
 from tenor.cli.launch import joined_to_write
-from tenor.core.console import duration, note, printable
-from tenor.core.storage import check_target
+from tenor.control.storage import check_target
+from tenor.runtime.logging import logger, printable
+from tenor.runtime.progress import duration
 
 
 def train(
@@ -42,7 +43,7 @@ def train(
     started = time.monotonic()
     options = flags.parse_settings(settings)
     check_target(output.expanduser())
-    with joined_to_write(output) as (team, work):
+    with joined_to_write(output) as (is_main, work):
         control = tenor.train(
             data or None,
             model=model,
@@ -61,9 +62,10 @@ def train(
             confidence=confidence,
             prompts=prompts,
         )
-        team.from_first(lambda: control.save_pretrained(output))
-    if not team.is_first:
+        if is_main:
+            control.save_pretrained(output)
+    if not is_main:
         return
     print(printable(f"Saved {output} after {duration(time.monotonic() - started)}."), flush=True)
     folder, example = shlex.quote(str(output)), shlex.quote(control.labels[-1])
-    note(f'Try: tenor generate "Your prompt" --control {folder} --toward {example} --compare')
+    logger.info(f'Try: tenor generate "Your prompt" --control {folder} --toward {example} --compare')

@@ -1,1 +1,1 @@
-"""Measuring control and fluency: judges, metrics, prompt sets, sweeps and reports."""
+"""Measuring control and fluency: metrics, prompt sets, sweeps, ratings and reports."""

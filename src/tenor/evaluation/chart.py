@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from tenor.core.console import printable
-from tenor.core.errors import shortened
 from tenor.evaluation.report import Report
+from tenor.runtime.errors import shortened
+from tenor.runtime.logging import printable
 
 _WIDTH, _HEIGHT = 640, 380
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 40, 20, 50

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tenor.core.console import progress
-from tenor.core.errors import warn
-from tenor.core.files.examples import read_corpus
-from tenor.core.model.loading import ModelName, choose_device, choose_dtype, load_model, load_tokenizer
-from tenor.core.parts import digest
-from tenor.core.team import current_team
-from tenor.core.version import VERSION
+from tenor.data.examples import read_corpus
 from tenor.evaluation import metrics
 from tenor.evaluation.defaults import EMBEDDING_MODEL, PERPLEXITY_MODEL
-from tenor.evaluation.judges import ACCURACY_KEY, THRESHOLD, Judge, JudgeSource, load_judge
-from tenor.evaluation.perplexity import Reader
+from tenor.evaluation.perplexity import PerplexityScorer
 from tenor.evaluation.records import Record, read_records
 from tenor.evaluation.report import Report
 from tenor.evaluation.similarity import Embedder
+from tenor.judges.loading import ACCURACY_KEY, THRESHOLD, Judge, JudgeSource, load_judge
+from tenor.models.loading import ModelName, choose_device, choose_dtype, load_model, load_tokenizer
+from tenor.runtime.distributed import check_same_everywhere, gather, share_of
+from tenor.runtime.errors import warn
+from tenor.runtime.progress import progress
+from tenor.runtime.tensor_files import digest
+from tenor.runtime.version import VERSION
 
 # Only this many samples' tokens and embeddings are held at once.
 _SAMPLES_AT_A_TIME = 512
@@ -82,9 +82,11 @@ class Evaluator:
         if corpus is not None and self._embedder is None:
             warn("Domain resemblance needs an embedding model, so the corpus was not read.")
         self._centre = self._embedder.centre(read_corpus(corpus)) if self._embedder and corpus is not None else None
-        self._reader = None
+        self._perplexity = None
         if perplexity_model is not None:
-            self._reader = Reader(load_model(perplexity_model, device, dtype), load_tokenizer(perplexity_model))
+            self._perplexity = PerplexityScorer(
+                load_model(perplexity_model, device, dtype), load_tokenizer(perplexity_model)
+            )
         place = choose_device(device)
         self._settings = {
             "threshold": THRESHOLD,
@@ -97,12 +99,12 @@ class Evaluator:
 
     def measure(self, records: Sequence[Record], judges: Sequence[Judge], source: str | None = None) -> list[Report]:
         """A report under each judge. What no judge bears on is measured once."""
-        cut_before, team = self._cut_counts(judges), current_team()
-        team.check_same(
+        cut_before = self._cut_counts(judges)
+        check_same_everywhere(
             digest([len(records), sum(zlib.crc32(record.text.encode(errors="replace")) for record in records)])
         )
         scores, losses, tokens, topicality, resemblance = self._score(records, judges)
-        *cut_by_judge, prompts_cut = np.sum(team.gathered(self._cut_counts(judges) - cut_before), 0).tolist()
+        *cut_by_judge, prompts_cut = np.sum(gather(self._cut_counts(judges) - cut_before), 0).tolist()
         groups = np.array([record.group for record in records])
         shared = (
             metrics.fluency_metrics(groups, losses, tokens)
@@ -114,14 +116,14 @@ class Evaluator:
         )
         empty = sum(record.is_empty for record in records)
         reports = []
-        for judge, own_scores, texts_cut in zip(judges, scores, cut_by_judge, strict=True):
-            values, intervals = metrics.estimate(metrics.control_metrics(groups, own_scores) | shared)
+        for judge, judge_scores, texts_cut in zip(judges, scores, cut_by_judge, strict=True):
+            values, intervals = metrics.estimate(metrics.control_metrics(groups, judge_scores) | shared)
             counts = {
                 "samples": len(records),
                 "prompts": int(groups.max()) + 1,
                 "empty": empty,
-                "unscored_by_judge": int(np.isnan(own_scores).sum()) - empty,
-                "unscored_for_perplexity": int(np.isnan(losses).sum()) - empty if self._reader else 0,
+                "unscored_by_judge": int(np.isnan(judge_scores).sum()) - empty,
+                "unscored_for_perplexity": int(np.isnan(losses).sum()) - empty if self._perplexity else 0,
                 "unscored_for_topicality": int(np.isnan(topicality).sum()) - empty if self._embedder else 0,
                 "cut_for_judge": texts_cut,
                 "prompts_cut_for_perplexity": prompts_cut,
@@ -142,26 +144,26 @@ class Evaluator:
         fluency = np.tile([np.nan, 0.0], (len(records), 1))
         similarity = np.full((len(records), 2), np.nan)
         filled = sorted((i for i, record in enumerate(records) if not record.is_empty), key=lambda i: records[i].group)
-        own = list((team := current_team()).share(filled))
-        with progress("Evaluating", 2 * len(own)) as advance:
-            for start in range(0, len(own), _SAMPLES_AT_A_TIME):
-                indices = own[start : start + _SAMPLES_AT_A_TIME]
+        share = list(share_of(filled))
+        with progress("Evaluating", 2 * len(share)) as advance:
+            for start in range(0, len(share), _SAMPLES_AT_A_TIME):
+                indices = share[start : start + _SAMPLES_AT_A_TIME]
                 chunk = [records[index] for index in indices]
-                for own_scores, judge in zip(scores, judges, strict=True):
-                    own_scores[indices] = judge.score([record.text for record in chunk])
+                for judge_scores, judge in zip(scores, judges, strict=True):
+                    judge_scores[indices] = judge.score([record.text for record in chunk])
                 if self._embedder:
                     similarity[indices] = self._embedder.similarities(chunk, self._centre)
-                advance(len(chunk) * (0.7 if self._reader else 2))
-                if self._reader:
-                    fluency[indices] = self._reader.losses(chunk)
+                advance(len(chunk) * (0.7 if self._perplexity else 2))
+                if self._perplexity:
+                    fluency[indices] = self._perplexity.losses(chunk)
                     advance(len(chunk) * 1.3)
         for table in (scores.T, fluency, similarity):
-            table[filled] = np.concatenate(team.gathered(table[own]))
+            table[filled] = np.concatenate(gather(table[share]))
         return scores, *fluency.T, *similarity.T
 
     def _cut_counts(self, judges: Sequence[Judge]) -> metrics.Groups:
         by_judge = [judge.encoder.texts_cut if judge.encoder else 0 for judge in judges]
-        return np.array([*by_judge, self._reader.prompts_cut if self._reader else 0])
+        return np.array([*by_judge, self._perplexity.prompts_cut if self._perplexity else 0])
 
 
 def _describe(corpus: Any) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tenor.evaluation.judges import THRESHOLD
+from tenor.judges.loading import THRESHOLD
 
 Floats = NDArray[np.float64]
 Groups = NDArray[np.int64]
@@ -71,8 +71,8 @@ def diversity_metrics(groups: Groups, texts: Sequence[str]) -> dict[str, Ratio]:
         members[group].append(text)
     metrics = {}
     for n in (1, 2, 3):
-        grams = [[gram for text in own for gram in _grams(text, n)] for own in members]
-        metrics[f"dist_{n}"] = mean_over_prompts(np.array([_distinct_share(own) for own in grams]))
+        grams = [[gram for text in samples for gram in _grams(text, n)] for samples in members]
+        metrics[f"dist_{n}"] = mean_over_prompts(np.array([_distinct_share(of_prompt) for of_prompt in grams]))
         metrics[f"pooled_dist_{n}"] = _pooled_distinct(grams)
     repeats = np.array([1 - _distinct_share(_grams(text, _REPEATED_WORDS)) for text in texts])
     return metrics | {"repetition": pooled(groups, repeats)}
@@ -94,8 +94,8 @@ def _pooled_distinct(grams: list[list[int]]) -> Ratio:
     A resample repeats prompts, which would make any text look repetitive. So a prompt's part is what would be lost
     without it, the n-grams that it alone has, plus an equal share of the rest.
     """
-    holders = Counter(gram for own in grams for gram in set(own))
-    alone = np.array([sum(holders[gram] == 1 for gram in set(own)) for own in grams], dtype=float)
+    holders = Counter(gram for of_prompt in grams for gram in set(of_prompt))
+    alone = np.array([sum(holders[gram] == 1 for gram in set(of_prompt)) for of_prompt in grams], dtype=float)
     return Ratio(alone + (len(holders) - alone.sum()) / len(grams), np.array(list(map(len, grams)), dtype=float))
 
 

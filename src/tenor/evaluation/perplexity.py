@@ -6,7 +6,13 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.core.model.encoding import (
+from tenor.engine.kv_cache import KVCache
+from tenor.engine.model_runner import ModelRunner, takes_padding
+from tenor.evaluation.records import Record
+from tenor.judges.encoder import tokens_a_batch
+from tenor.methods.common.reading import read_texts
+from tenor.models.backbone import Backbone
+from tenor.models.encoding import (
     MAX_CHARACTERS_A_TOKEN,
     Encoded,
     by_length,
@@ -15,17 +21,13 @@ from tenor.core.model.encoding import (
     plain_tokens,
     prompt_text,
 )
-from tenor.core.model.head import Body, Head
-from tenor.core.model.loading import context_length
-from tenor.core.model.reading import read_texts
-from tenor.core.model.runner import Runner, takes_padding
-from tenor.evaluation.encoder import tokens_a_batch
-from tenor.evaluation.records import Record
+from tenor.models.head import Head
+from tenor.models.loading import context_length
 
 _LIMIT_WHERE_UNSTATED = 4096
 
 
-class Reader:
+class PerplexityScorer:
     """The model that perplexity is measured under. Where a prompt is too long, it reads the end."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -52,11 +54,11 @@ class Reader:
         return results
 
     def _encode(self, record: Record) -> Encoded | None:
-        tokenizer, most_characters = self._tokenizer, self._limit * MAX_CHARACTERS_A_TOKEN
-        if len(record.text) > most_characters:
+        tokenizer, max_characters = self._tokenizer, self._limit * MAX_CHARACTERS_A_TOKEN
+        if len(record.text) > max_characters:
             return None
         if isinstance(record.prompt, str) or not tokenizer.chat_template:
-            prompt = (prompt_text(record.prompt) + "\n" * (not isinstance(record.prompt, str)))[-most_characters:]
+            prompt = (prompt_text(record.prompt) + "\n" * (not isinstance(record.prompt, str)))[-max_characters:]
             context = encode_prompt(tokenizer, prompt, chat=False)
             # Alone, SentencePiece would put a space before the continuation. Together, tokens may merge at the join.
             together = encode_prompt(tokenizer, prompt + record.text, chat=False)
@@ -76,9 +78,9 @@ class Reader:
         if len(contexts) < len(texts) and fits and takes_padding(self._model):
             hidden, targets = self._read_after_shared_contexts(texts, contexts)
         else:
-            hidden, targets = read_texts(Body(self._model), texts)
+            hidden, targets = read_texts(Backbone(self._model), texts)
         losses = self._head.losses(hidden, targets).cpu().double()
-        return [float(own.sum()) for own in losses.split([len(text.text) for text in texts])]
+        return [float(of_text.sum()) for of_text in losses.split([len(text.text) for text in texts])]
 
     def _read_after_shared_contexts(
         self, texts: list[Encoded], contexts: list[tuple[int, ...]]
@@ -88,12 +90,12 @@ class Reader:
         tokens, mask = pad_left(contexts, device)
         parents = torch.tensor([contexts.index(tuple(text.context)) for text in texts], device=device)
         new = torch.tensor([text.text + [0] * (length - len(text.text)) for text in texts], device=device)
-        runner = Runner(self._model)
-        hidden = runner.advance(tokens, mask)[parents, None]
+        runner, cache = ModelRunner(self._model), KVCache()
+        hidden = runner.last_hidden(tokens, mask, cache)[parents, None]
         if length > 1:
-            runner.select(parents)
+            cache.select(parents)
             grown_mask = torch.nn.functional.pad(mask[parents], (0, length - 1), value=1)
-            later = runner.read(torch.cat([tokens[parents], new[:, :-1]], 1), grown_mask)
+            later = runner.forward(torch.cat([tokens[parents], new[:, :-1]], 1), grown_mask, cache)
             hidden = torch.cat([hidden, later[:, 1 - length :]], 1)
         wanted = torch.arange(length, device=device) < new.new_tensor([[len(text.text)] for text in texts])
         return hidden[wanted], new[wanted]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tenor.core.console import progress
-from tenor.core.errors import TenorError
-from tenor.core.sample import Prompt, Sample
-from tenor.evaluation.judges import THRESHOLD, Judge
+from tenor.data.samples import Prompt, Sample
+from tenor.judges.loading import THRESHOLD, Judge
+from tenor.runtime.errors import TenorError
+from tenor.runtime.progress import progress
 
 _TEXTS_AT_A_TIME = 128
 _SAMPLES_AT_A_TIME = 1024

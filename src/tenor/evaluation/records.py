@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tenor.core.errors import TenorError
-from tenor.core.files.columns import PROMPT_NAMES, RESPONSE_NAMES, Role
-from tenor.core.files.sources import open_tables
-from tenor.core.files.table import from_records, numbered
-from tenor.core.files.values import as_prompt, as_text
-from tenor.core.sample import Prompt, Sample
+from tenor.data.columns import PROMPT_NAMES, RESPONSE_NAMES, Role
+from tenor.data.samples import Prompt, Sample
+from tenor.data.sources import open_tables
+from tenor.data.table import from_records, numbered
+from tenor.data.values import as_prompt, as_text
+from tenor.runtime.errors import TenorError
 
 _TEXT = Role("text", (*RESPONSE_NAMES, "generation", "generated text"), has_flag=False)
 _PROMPT = Role("prompt", PROMPT_NAMES, has_flag=False)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from tenor.core.errors import TenorError
-from tenor.core.model.encoding import prompt_text
-from tenor.core.model.loading import ModelName, choose_device, choose_dtype, from_pretrained, load_tokenizer
-from tenor.evaluation.encoder import Encoder
 from tenor.evaluation.records import Record
+from tenor.judges.encoder import Encoder
+from tenor.models.encoding import prompt_text
+from tenor.models.loading import ModelName, choose_device, choose_dtype, from_pretrained, load_tokenizer
+from tenor.runtime.errors import TenorError
 
 _TEXTS_FOR_CENTRE = 1000
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tenor.core.console import note
-from tenor.core.sample import Sample
-from tenor.core.steer import Steer
+from tenor.control.steer import Steer
+from tenor.data.samples import Sample
 from tenor.evaluation.evaluator import Evaluator
-from tenor.evaluation.judges import Judge
 from tenor.evaluation.records import read_records
 from tenor.evaluation.report import Report
+from tenor.judges.loading import Judge
+from tenor.runtime.logging import logger
 
 # Repeating itself lowers a text's perplexity, so a setting counts only while it keeps this much of the base's dist-2.
-LEAST_DIVERSITY = 0.92
+MIN_DIVERSITY = 0.92
 MIXES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SAMPLES_TO_READ = 5
 
@@ -48,8 +48,8 @@ class Curve:
     budget: float
 
     def perplexity_ratio(self, point: Point, to: Point | None = None) -> float | None:
-        own, base = point.reports[0].perplexity, (to or self.base).reports[0].perplexity
-        return own / base if own and base else None
+        steered, base = point.reports[0].perplexity, (to or self.base).reports[0].perplexity
+        return steered / base if steered and base else None
 
     def objection(self, point: Point) -> str | None:
         """Why this point cannot be recommended, or None if it can."""
@@ -58,7 +58,7 @@ class Curve:
             return "unscored"
         if ratio > self.budget:
             return "over budget"
-        if (report.pooled_dist_2 or 0) < LEAST_DIVERSITY * (base.pooled_dist_2 or 0):
+        if (report.pooled_dist_2 or 0) < MIN_DIVERSITY * (base.pooled_dist_2 or 0):
             return "repetitive"
         return None if self._control(point) > self._control(self.base) else "no gain"
 
@@ -96,7 +96,7 @@ def run_sweep(
 
     def run(title: str, strength: float, steer: Steer | None, guard: int | None, wanted: Sequence[Judge]) -> Point:
         if (steer, guard) not in runs:
-            note(f"Measuring {title}.")
+            logger.info(f"Measuring {title}.")
             samples = generate(steer, guard)
             firsts = [sample for sample in samples if sample.sample_index == 0]
             runs[steer, guard] = evaluator.measure(read_records(samples), distinct), firsts[:_SAMPLES_TO_READ]
@@ -105,10 +105,10 @@ def run_sweep(
 
     curves = []
     for subject in subjects:
-        own, guard = [subject.judge], subject.guard
-        base = run("the base model", 0, None, None, own)
-        guarded = run(f"the base model under a guard of {guard}", 0, None, guard, own) if guard else None
-        points = [run(f"{subject.name} at {s:g}", s, s * subject.steer, guard, own) for s in strengths]
+        its_judge, guard = [subject.judge], subject.guard
+        base = run("the base model", 0, None, None, its_judge)
+        guarded = run(f"the base model under a guard of {guard}", 0, None, guard, its_judge) if guard else None
+        points = [run(f"{subject.name} at {s:g}", s, s * subject.steer, guard, its_judge) for s in strengths]
         curves.append(Curve(subject, base, guarded, points, budget))
     if not mixed:
         return Sweep(curves, [])

@@ -7,11 +7,11 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from tenor.core.console import printable
-from tenor.core.model.encoding import prompt_text
 from tenor.evaluation import sweep_tables
 from tenor.evaluation.chart import Mark, chart, estimate_of
 from tenor.evaluation.sweep import Curve, Point, Sweep
+from tenor.models.encoding import prompt_text
+from tenor.runtime.logging import printable
 
 
 def sweep_page(sweep: Sweep, settings: Mapping[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""`tenor serve`: the OpenAI API over one decoder, and a playground."""
+"""`tenor serve`: the OpenAI API over one engine, and a playground."""

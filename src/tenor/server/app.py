@@ -8,14 +8,14 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from tenor.core.errors import shortened
-from tenor.server.catalogue import Catalogue
-from tenor.server.engine import Engine
+from tenor.runtime.errors import shortened
 from tenor.server.errors import ApiError, as_api_error, json_response
 from tenor.server.exchange import Exchange
 from tenor.server.limits import Limits
 from tenor.server.protection import Access, PlaceCheck
 from tenor.server.schema import ChatBody, CompletionBody
+from tenor.server.served_model import ServedModel
+from tenor.server.worker import Worker
 
 _PLAYGROUND = {
     "/": ("index.html", "text/html"),
@@ -28,25 +28,25 @@ _PAGE_HEADERS = {
 }
 
 
-def build_app(catalogue: Catalogue, limits: Limits, access: Access) -> FastAPI:
-    engine = Engine(catalogue.model, limits)
+def build_app(served: ServedModel, limits: Limits, access: Access) -> FastAPI:
+    worker = Worker(served.model, limits)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        engine.start()
+        worker.start()
         yield
-        engine.close()
+        worker.close()
 
     # FastAPI's own pages load scripts from another host.
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.include_router(_api(catalogue, engine, limits, access))
+    app.include_router(_api(served, worker, limits, access))
     for path in _PLAYGROUND:
         app.get(path)(_playground_file)
 
     @app.get("/health")
     async def health() -> Response:
-        is_well = engine.is_alive
-        return json_response({"status": "ok" if is_well else "failed", **engine.load}, 200 if is_well else 503)
+        is_well = worker.is_alive
+        return json_response({"status": "ok" if is_well else "failed", **worker.load}, 200 if is_well else 503)
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
@@ -66,7 +66,7 @@ def _playground_file(request: Request) -> Response:
     return Response((files("tenor.server") / "playground" / name).read_bytes(), 200, _PAGE_HEADERS, media_type)
 
 
-def _api(catalogue: Catalogue, engine: Engine, limits: Limits, access: Access) -> APIRouter:
+def _api(served: ServedModel, worker: Worker, limits: Limits, access: Access) -> APIRouter:
     async def check_key(request: Request) -> None:
         access.check_key(request.headers)
 
@@ -74,18 +74,18 @@ def _api(catalogue: Catalogue, engine: Engine, limits: Limits, access: Access) -
 
     @api.get("/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": catalogue.listing()})
+        return json_response({"object": "list", "data": served.listing()})
 
     @api.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(catalogue.describe(name))
+        return json_response(served.describe(name))
 
     @api.post("/completions")
     async def complete() -> Response:
-        return Exchange(CompletionBody, catalogue, engine, limits)
+        return Exchange(CompletionBody, served, worker, limits)
 
     @api.post("/chat/completions")
     async def chat() -> Response:
-        return Exchange(ChatBody, catalogue, engine, limits)
+        return Exchange(ChatBody, served, worker, limits)
 
     return api

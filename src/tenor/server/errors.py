@@ -1,14 +1,20 @@
 """Errors in OpenAI's shape."""
 
 import json
-import logging
 from typing import Any
 
 from starlette.responses import Response
 
-from tenor.core.errors import TenorError
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -29,7 +35,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, TenorError):
         return ApiError(400, str(error))
-    logging.getLogger("tenor").error("A request failed.", exc_info=error)
+    logger.error("A request failed.", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 

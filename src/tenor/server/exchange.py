@@ -10,13 +10,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tenor.server.catalogue import Catalogue
-from tenor.server.engine import Engine
 from tenor.server.errors import ApiError, as_api_error, json_response
 from tenor.server.jobs import Job, Progress
 from tenor.server.limits import Limits
 from tenor.server.replies import Reply, event
 from tenor.server.schema import Body, parse_body
+from tenor.server.served_model import ServedModel
+from tenor.server.worker import Worker
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 # A client that never finishes its request must not hold up a shutdown for ever.
@@ -26,9 +26,9 @@ _SECONDS_FOR_A_BODY = 30
 class Exchange(Response):
     """It does its work while it is being sent, which is the only time that the client's leaving can be heard."""
 
-    def __init__(self, kind: type[Body], catalogue: Catalogue, engine: Engine, limits: Limits) -> None:
+    def __init__(self, kind: type[Body], served: ServedModel, worker: Worker, limits: Limits) -> None:
         super().__init__()
-        self._kind, self._catalogue, self._engine, self._limits = kind, catalogue, engine, limits
+        self._kind, self._served, self._worker, self._limits = kind, served, worker, limits
         # None says that the client has left.
         self._news: asyncio.Queue[Progress | None] = asyncio.Queue()
 
@@ -45,26 +45,26 @@ class Exchange(Response):
             return
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            reply, first = Reply(body, self._catalogue.name, job), await self._news.get()
+            reply, first = Reply(body, self._served.name, job), await self._news.get()
             if body.stream and first and not first.error:
                 await self._stream(reply, first, send)
             elif response := await self._whole(reply, first):
                 await respond(response)
         finally:
             watcher.cancel()
-            self._engine.cancel(job)
+            job.is_cancelled = True
 
     async def _accept(self, request: Request) -> tuple[Body, Job]:
-        self._engine.check_room()
+        self._worker.check_room()
         raw = await _read(request, self._limits.body_bytes)
         report = partial(_from_engine, asyncio.get_running_loop(), self._news.put_nowait)
 
         def prepare() -> tuple[Body, Job]:
             body = parse_body(raw, self._kind)
-            return body, Job(body, self._catalogue, self._limits, report)
+            return body, Job(body, self._served, self._limits, report)
 
         body, job = await run_in_threadpool(prepare)
-        self._engine.submit(job)
+        self._worker.submit(job)
         return body, job
 
     async def _watch(self, receive: Receive) -> None:

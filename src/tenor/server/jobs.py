@@ -1,19 +1,20 @@
-"""A request as work for the decoder: its rows, checked against the limits, and their text as it grows."""
+"""A request as work for the engine: its sequences, checked against the limits, and their text as it grows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tenor.core.model.encoding import MAX_CHARACTERS_A_TOKEN, prompt_text
-from tenor.decoding.batching import Row, plan_batches
-from tenor.decoding.cohort import Cohort, Continuation
-from tenor.decoding.planning import Planner, PromptTooLong, context_limit
-from tenor.decoding.settings import Settings, check_guard
-from tenor.decoding.text import Transcript
-from tenor.server.catalogue import Catalogue
+from tenor.control.binding import bind_steer, check_guard
+from tenor.engine.detokenizer import Detokenizer
+from tenor.engine.engine import Engine
+from tenor.engine.prompts import PromptEncoder, PromptTooLong, context_limit, decoding_context
+from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.sequence import Sequence, SequenceGroup
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, prompt_text
 from tenor.server.errors import ApiError
 from tenor.server.limits import Limits
 from tenor.server.schema import Body, ChatBody
+from tenor.server.served_model import ServedModel
 
 # OpenAI's default for a completion. A chat's reply goes on until it ends.
 _COMPLETION_TOKENS = 16
@@ -37,71 +38,75 @@ class Progress:
 
 
 class Job:
-    """Made and cancelled on any thread. The engine's thread does the rest, and calls `report`."""
+    """Made and cancelled on any thread. The worker's thread does the rest, and calls `report`."""
 
-    def __init__(self, body: Body, catalogue: Catalogue, limits: Limits, report: Callable[[Progress], None]) -> None:
-        self._body, self._catalogue, self.report = body, catalogue, report
-        self.rows, self._settings = _plan(body, catalogue, limits)
-        self.prompt_tokens = sum(len(row.tokens) for row in self.rows if not row.sample_index)
-        self.completion_tokens = 0
+    def __init__(self, body: Body, served: ServedModel, limits: Limits, report: Callable[[Progress], None]) -> None:
+        self._body, self._tokenizer, self._report = body, served.tokenizer, report
+        self._sequences, self._params = _sequences_and_params(body, served, limits)
+        self._unreported = self._sequences
+        self._groups: list[SequenceGroup] = []
         self.is_cancelled = False
-        stops = [stop for stop in body.stop if stop]
-        self._transcripts = [Transcript(catalogue.tokenizer, row.context, stops) for row in self.rows]
-        self.cohorts: list[Cohort] = []
-        self._unfinished: list[Continuation] = []
+        self.is_done = False
 
-    def start(self) -> None:
-        model, settings = self._catalogue.model, self._settings
-        explain_with = self._catalogue.tokenizer if self._body.explain else None
-        batches = plan_batches(model, self.rows, settings.max_new_tokens, len(self.rows))
-        self.cohorts = [Cohort(model, rows, settings, self._has_stopped, explain_with) for rows in batches]
-        self._unfinished = [own for cohort in self.cohorts for own in cohort.live]
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(sequence.prompt_tokens) for sequence in self._sequences if sequence.sample_index == 0)
 
-    def collect(self) -> bool:
-        """Report what the latest step added, and say whether there is more to come."""
-        if error := next((cohort.error for cohort in self.cohorts if cohort.error), None):
-            self.end(error)
-            return False
-        wanted = (own for own in self._unfinished if own.finish_reason or self._body.stream)
-        pieces = [piece for own in wanted if (piece := self._piece(own))]
-        self._unfinished = [own for own in self._unfinished if not own.finish_reason]
-        if pieces:
-            self.report(Progress(pieces, is_last=not self._unfinished))
-        if not self._unfinished:
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(sequence.tokens) for sequence in self._sequences)
+
+    @property
+    def has_started(self) -> bool:
+        return any(group.has_started for group in self._groups)
+
+    def before_step(self, engine: Engine) -> None:
+        """Enter the engine's queue if the job is new, or leave the engine if the client has gone."""
+        if self.is_cancelled:
             self.end()
-        return bool(self._unfinished)
+        elif not self._groups:
+            explain_with = self._tokenizer if self._body.explain else None
+            self._groups = engine.add_request(self._sequences, self._params, explain_with)
+
+    def after_step(self) -> None:
+        """Report the text that the step added, or raise the error that it met."""
+        for group in self._groups:
+            if group.error:
+                raise group.error
+        ready = [sequence for sequence in self._unreported if sequence.finish_reason or self._body.stream]
+        pieces = [piece for sequence in ready if (piece := self._piece(sequence))]
+        self._unreported = [sequence for sequence in self._unreported if not sequence.finish_reason]
+        if pieces:
+            self._report(Progress(pieces, is_last=not self._unreported))
+        if not self._unreported:
+            self.end()
 
     def end(self, error: Exception | None = None) -> None:
-        for cohort in self.cohorts:
-            cohort.end()
-        # A cohort calls back into its job, and that cycle would keep the tensors of both alive.
-        self.cohorts = []
+        self.is_done = True
+        for group in self._groups:
+            group.end()
         if error:
-            self.report(Progress(is_last=True, error=error))
+            self._report(Progress(is_last=True, error=error))
 
-    def _index(self, row: Row) -> int:
-        return row.prompt_index * self._body.n + row.sample_index
-
-    def _has_stopped(self, row: Row, tokens: list[int]) -> bool:
-        self.completion_tokens += 1
-        (transcript := self._transcripts[self._index(row)]).add(tokens[-1])
-        return transcript.has_stopped
-
-    def _piece(self, own: Continuation) -> Piece | None:
-        transcript = self._transcripts[self._index(own.row)]
-        if not (text := transcript.take(is_last=bool(own.finish_reason))) and not own.finish_reason:
+    def _piece(self, sequence: Sequence) -> Piece | None:
+        assert sequence.detokenizer
+        text = sequence.detokenizer.take(is_last=bool(sequence.finish_reason))
+        if not text and not sequence.finish_reason:
             return None
-        explanation, own.explanation = own.explanation, []
-        reason = "stop" if transcript.has_stopped else own.finish_reason
-        return Piece(self._index(own.row), text, reason, explanation if self._body.explain else None)
+        explanation, sequence.explanation = sequence.explanation, []
+        # The last bytes of a text that ran to its length may yet complete a stop string.
+        reason = "stop" if sequence.detokenizer.has_stopped else sequence.finish_reason
+        index = sequence.prompt_index * self._body.n + sequence.sample_index
+        return Piece(index, text, reason, explanation if self._body.explain else None)
 
 
-def _plan(body: Body, catalogue: Catalogue, limits: Limits) -> tuple[list[Row], Settings]:
-    model, prompts, steer = catalogue.model, body.prompts(), catalogue.steer(body.model, body.steer)
+def _sequences_and_params(body: Body, served: ServedModel, limits: Limits) -> tuple[list[Sequence], SamplingParams]:
+    model, prompts = served.model, body.prompts()
+    steer = bind_steer(served.steer(body.model, body.steer), model, check_guard(body.guard))
     is_chat = isinstance(body, ChatBody)
     source = "messages" if is_chat else "prompt"
-    if is_chat and not catalogue.tokenizer.chat_template:
-        raise ApiError(400, f"{catalogue.name} has no chat template. Use /v1/completions.", source)
+    if is_chat and not served.tokenizer.chat_template:
+        raise ApiError(400, f"{served.name} has no chat template. Use /v1/completions.", source)
     if (samples := body.n * len(prompts)) > limits.samples:
         raise ApiError(400, f"The request is for {samples:,} samples, and the limit is {limits.samples:,}.", "n")
     if (body.max_tokens or 0) > limits.new_tokens:
@@ -113,12 +118,18 @@ def _plan(body: Body, catalogue: Catalogue, limits: Limits) -> tuple[list[Row], 
     over_limit = f"The prompt is over the limit of {limits.prompt_tokens:,} tokens."
     if max(len(prompt_text(prompt)) for prompt in prompts) > limits.prompt_tokens * MAX_CHARACTERS_A_TOKEN:
         raise too_long(over_limit)
-    planner = Planner(model, catalogue.tokenizer, 1, body.n, check_guard(body.guard), False, body.seed)
+    encoder = PromptEncoder(model, served.tokenizer, new_tokens=1, n=body.n, chat=False, seed=body.seed)
+    sequences: list[Sequence] = []
     try:
-        rows = [row for index, prompt in enumerate(prompts) for row in planner.rows(index, prompt, steer)]
+        for index, prompt in enumerate(prompts):
+            sequences += encoder.sequences(index, prompt, steer)
     except PromptTooLong as error:
         raise too_long(str(error)) from None
-    if (longest := max(len(row.tokens) for row in rows)) > limits.prompt_tokens:
+    stops = [stop for stop in body.stop if stop]
+    for sequence in sequences:
+        text_context = decoding_context(sequence, prompts[sequence.prompt_index], chat=False)
+        sequence.detokenizer = Detokenizer(served.tokenizer, text_context, stops)
+    if (longest := max(len(sequence.prompt_tokens) for sequence in sequences)) > limits.prompt_tokens:
         raise too_long(over_limit)
     context = context_limit(model, steer)
     room = min(context - longest, limits.new_tokens) if context else limits.new_tokens
@@ -129,4 +140,4 @@ def _plan(body: Body, catalogue: Catalogue, limits: Limits) -> tuple[list[Row], 
         raise ApiError(400, f"min_tokens is more than max_tokens, which is {new_tokens:,}.", "min_tokens")
     sampling = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
     lengths = {"max_new_tokens": new_tokens, "min_new_tokens": body.min_tokens}
-    return rows, Settings.resolve(sampling | lengths, model.generation_config)
+    return sequences, SamplingParams.resolve(sampling | lengths, model.generation_config)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-MOST_STOP_STRINGS, LONGEST_STOP_STRING = 16, 256
+MAX_STOP_STRINGS, MAX_STOP_STRING_LENGTH = 16, 256
 
 
 @dataclass(frozen=True)
 class Limits:
-    # Samples in progress. A request for more runs by itself.
-    batch_size: int = 32
+    # Samples in progress. Unset, the scheduler's budget of tokens for a step decides.
+    batch_size: int | None = None
     # Requests that wait for room in the batch.
     queue: int = 64
     # A request's prompts times its n.
@@ -16,3 +16,5 @@ class Limits:
     prompt_tokens: int = 4096
     new_tokens: int = 1024
     body_bytes: int = 1 << 20
+    # For the samples in progress. Unset, a share of what is free at the start.
+    cache_bytes: int | None = None

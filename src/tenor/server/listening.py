@@ -6,8 +6,8 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
-from tenor.core.console import note
-from tenor.core.errors import TenorError
+from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger
 
 
 def listening_socket(host: str, port: int) -> socket.socket:
@@ -18,8 +18,8 @@ def listening_socket(host: str, port: int) -> socket.socket:
         raise TenorError(f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port.") from error
 
 
-def run(app: ASGIApp, listening: socket.socket, name: str) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the requests in flight are answered."""
+def run(app: ASGIApp, listening: socket.socket, name: str, shutdown_seconds: int) -> None:
+    """Serve until SIGTERM or Ctrl-C. Requests in flight then get `shutdown_seconds` to finish, and are cut off."""
     host, port = listening.getsockname()[:2]
     # Each connection inherits this, so that a token is sent without waiting for the next.
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -27,5 +27,8 @@ def run(app: ASGIApp, listening: socket.socket, name: str) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: None)
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    note(f"Serving {name} at {address}/v1, with a playground at {address}/")
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", server_header=False)).run([listening])
+    logger.info(f"Serving {name} at {address}/v1, with a playground at {address}/")
+    config = uvicorn.Config(
+        app, log_level="warning", ws="none", server_header=False, timeout_graceful_shutdown=shutdown_seconds
+    )
+    uvicorn.Server(config).run([listening])

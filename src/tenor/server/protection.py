@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tenor.core.errors import TenorError, shortened
+from tenor.runtime.errors import TenorError, shortened
 from tenor.server.errors import ApiError
 
 

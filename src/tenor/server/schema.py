@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
-from tenor.core.errors import TenorError, shortened
-from tenor.core.files.values import as_messages
-from tenor.core.sample import Prompt
+from tenor.data.samples import Prompt
+from tenor.data.values import as_messages
+from tenor.runtime.errors import TenorError, shortened
 from tenor.server.errors import ApiError
-from tenor.server.limits import LONGEST_STOP_STRING, MOST_STOP_STRINGS
+from tenor.server.limits import MAX_STOP_STRING_LENGTH, MAX_STOP_STRINGS
 
-_MOST_LABELS_IN_A_STEER = 256
+_MAX_LABELS_IN_A_STEER = 256
 # They tell OpenAI about the caller, or matter only with tools. None changes an answer.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
 # Clients send these unasked, with the values at which they do nothing.
@@ -31,7 +31,7 @@ _IDLE_VALUES: dict[str, list[Any]] = {
     "modalities": [["text"]],
 }
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_Stop = Annotated[str, Field(max_length=LONGEST_STOP_STRING)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_STRING_LENGTH)]
 
 
 class StreamOptions(BaseModel):
@@ -46,12 +46,12 @@ class Body(BaseModel):
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     n: int = Field(1, ge=1)
-    stop: Annotated[list[_Stop], _ONE_OR_MANY] = Field([], max_length=MOST_STOP_STRINGS)
+    stop: Annotated[list[_Stop], _ONE_OR_MANY] = Field([], max_length=MAX_STOP_STRINGS)
     seed: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # The rest are not OpenAI's.
-    steer: dict[Annotated[str, Field(max_length=1024)], float] | None = Field(None, max_length=_MOST_LABELS_IN_A_STEER)
+    steer: dict[Annotated[str, Field(max_length=1024)], float] | None = Field(None, max_length=_MAX_LABELS_IN_A_STEER)
     guard: Literal["auto", "off"] | Annotated[int, Field(ge=1)] = "auto"
     explain: bool = False
     top_k: int | None = Field(None, ge=0)
@@ -80,7 +80,7 @@ class ChatBody(Body):
             messages = as_messages(self.messages, "messages")
         except TenorError as error:
             raise ApiError(400, str(error), "messages") from error
-        return [[own | {"role": "system"} if own["role"] == "developer" else own for own in messages]]
+        return [[message | {"role": "system"} if message["role"] == "developer" else message for message in messages]]
 
 
 BodyT = TypeVar("BodyT", bound=Body)

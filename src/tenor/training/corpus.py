@@ -5,10 +5,10 @@ import heapq
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from tenor.core.console import note
-from tenor.core.files.examples import Example
-from tenor.core.manifest import CorpusSummary
-from tenor.core.model.encoding import Encoded
+from tenor.control.manifest import CorpusSummary
+from tenor.data.examples import Example
+from tenor.models.encoding import Encoded
+from tenor.runtime.logging import logger
 
 # A little under English's average, so that few passages are cut.
 _CHARACTERS_A_TOKEN = 3.5
@@ -56,11 +56,15 @@ def select_corpus(
             tokens -= len(heapq.heappop(kept)[2].text)
     corpus = [encoded for _, _, encoded in sorted(kept, reverse=True)]
     if len(corpus) + repeats < read:
-        note(f"Sampled {summarise(corpus)} from the corpus's {read:,} passages, to fit a budget of {budget:,} tokens.")
+        logger.info(
+            f"Sampled {summarise(corpus)} from the corpus's {read:,} passages, to fit a budget of {budget:,} tokens."
+        )
     else:
-        note(f"Read a corpus of {summarise(corpus)}" + f", and {repeats:,} that were not new" * bool(repeats) + ".")
+        logger.info(
+            f"Read a corpus of {summarise(corpus)}" + f", and {repeats:,} that were not new" * bool(repeats) + "."
+        )
     if cut := sum(text.was_cut for text in corpus):
-        note(f"Cut {cut:,} of the passages to {max_length} tokens (option max_length).")
+        logger.info(f"Cut {cut:,} of the passages to {max_length} tokens (option max_length).")
     return corpus
 
 

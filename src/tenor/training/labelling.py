@@ -6,15 +6,16 @@ from itertools import cycle, islice
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.core.console import note, progress
-from tenor.core.errors import TenorError, listed
-from tenor.core.files.examples import Example, LabelledData
-from tenor.core.model.encoding import MAX_CHARACTERS_A_TOKEN, plain_tokens
-from tenor.core.model.loading import context_length
-from tenor.core.sample import Prompt
-from tenor.decoding.generation import generate
-from tenor.evaluation.judges import Labeller
-from tenor.methods.own_text import stand_in_prompts
+from tenor.data.examples import Example, LabelledData
+from tenor.data.samples import Prompt
+from tenor.engine.generate import generate
+from tenor.judges.loading import Labeller
+from tenor.methods.common.own_text import stand_in_prompts
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, plain_tokens
+from tenor.models.loading import context_length
+from tenor.runtime.errors import TenorError, listed
+from tenor.runtime.logging import logger
+from tenor.runtime.progress import progress
 from tenor.training.corpus import passage_rank, passages
 
 # About a long sentence. A label then holds of all of a row, and not of a part that training might cut off.
@@ -22,8 +23,8 @@ _PASSAGE_CHARACTERS = 240
 _SAMPLE_TOKENS = 32
 _ROWS_AT_A_TIME = 128
 # A label that is rarer than one text in this many gets less than its share of the token budget.
-MOST_TEXT_FOR_BUDGET = 3
-_FEWEST_ROWS = 10
+MAX_TEXT_FOR_BUDGET = 3
+_MIN_ROWS = 10
 
 
 def corpus_rows(corpus: Iterable[str], tokens: int, seed: int) -> Iterator[Example]:
@@ -32,7 +33,7 @@ def corpus_rows(corpus: Iterable[str], tokens: int, seed: int) -> Iterator[Examp
     return map(Example, dict.fromkeys(heapq.nsmallest(tokens, pieces, key=lambda piece: passage_rank(piece, seed))))
 
 
-def own_rows(
+def sampled_rows(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt] | None, chat: bool, seed: int
 ) -> Iterator[Example]:
     """The model's samples, without end: after `prompts` in turn, or else from the start of a text or a reply."""
@@ -54,7 +55,7 @@ def label_rows(
     lacking = dict.fromkeys(kept, budget / len(kept))
     read = read_tokens = 0
     with progress("Labelling", budget) as advance:
-        while max(lacking.values()) > 0 and read_tokens < MOST_TEXT_FOR_BUDGET * budget:
+        while max(lacking.values()) > 0 and read_tokens < MAX_TEXT_FOR_BUDGET * budget:
             if not (batch := list(islice(rows, _ROWS_AT_A_TIME))):
                 break
             # An empty sample counts too, or a model that writes nothing would be asked for ever.
@@ -72,13 +73,15 @@ def label_rows(
 def _checked(kept: dict[str, list[Example]], read: int, judge: str, confidence: float) -> LabelledData:
     counts = ", ".join(f"{label} {len(rows):,}" for label, rows in kept.items())
     found = f"Of {read:,} texts, {judge} was at least {confidence:.0%} sure of: {counts}."
-    enough = {label: rows for label, rows in sorted(kept.items()) if len(rows) >= _FEWEST_ROWS}
+    enough = {label: rows for label, rows in sorted(kept.items()) if len(rows) >= _MIN_ROWS}
     if len(enough) < 2:
         raise TenorError(
-            f"{found} Training needs {_FEWEST_ROWS} each of two labels. Lower --confidence, or give a corpus or "
+            f"{found} Training needs {_MIN_ROWS} each of two labels. Lower --confidence, or give a corpus or "
             "--prompts where the rare label is common."
         )
-    note(found)
+    logger.info(found)
     if len(enough) < len(kept):
-        note(f"Left out {listed(label for label in kept if label not in enough)}, with fewer than {_FEWEST_ROWS} rows.")
+        logger.info(
+            f"Left out {listed(label for label in kept if label not in enough)}, with fewer than {_MIN_ROWS} rows."
+        )
     return LabelledData(enough, read - sum(map(len, enough.values())))

@@ -1,17 +1,19 @@
 """Choosing the rows to train on and to hold out, within the token budget."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from tenor.core.errors import TenorError
-from tenor.core.files.examples import Example, LabelledData
-from tenor.core.manifest import DataSummary
-from tenor.core.model.encoding import Encoded
-from tenor.core.options import Options
+from tenor.control.manifest import DataSummary
+from tenor.control.method import Method
+from tenor.control.options import Options
+from tenor.data.examples import Example, LabelledData
+from tenor.models.encoding import Encoded
+from tenor.runtime.errors import TenorError
 
 _HELD_OUT_SHARE = 0.15
-_MOST_HELD_OUT = 200
+_MAX_HELD_OUT = 200
 
 
 @dataclass(frozen=True)
@@ -22,23 +24,26 @@ class Selection:
     summary: DataSummary
 
 
-def select_rows(data: LabelledData, encode: Callable[[Example], Encoded], options: Options, seed: int) -> Selection:
+def select_rows(
+    data: LabelledData, encode: Callable[[Example], Encoded], method: Method[Any], options: Options, seed: int
+) -> Selection:
     """A random sample of each label. Only the chosen rows are tokenized, so a huge file costs no more than reading.
 
     No text stands on both sides, or the closing check would reward learning it by heart.
     """
-    share = max(1, getattr(options, options.budget_option) // len(data.by_label))
+    share = max(1, getattr(options, method.budget_option(options)) // len(data.by_label))
     shuffled = {label: random.Random(seed).sample(rows, len(rows)) for label, rows in data.by_label.items()}
     # Held out for every label alike, so that the check's chance level is what it says.
     fewest = min(len({example.text for example in rows}) for rows in shuffled.values())
-    wanted = min(int(fewest * _HELD_OUT_SHARE), _MOST_HELD_OUT // len(shuffled))
+    wanted = min(int(fewest * _HELD_OUT_SHARE), _MAX_HELD_OUT // len(shuffled))
     held_out = {label: _first_distinct(rows, wanted) for label, rows in shuffled.items()}
     held_texts = {example.text for rows in held_out.values() for example in rows}
     train: dict[str, list[Encoded]] = {}
     rows_trained = 0
     for label, rows in shuffled.items():
         train[label], tokens = [], 0
-        for encoded, joined in _packed((row for row in rows if row.text not in held_texts), encode, options):
+        trainable = (row for row in rows if row.text not in held_texts)
+        for encoded, joined in method.encode_rows(trainable, encode, options):
             train[label].append(encoded)
             rows_trained += joined
             if (tokens := tokens + len(encoded)) >= share:
@@ -55,29 +60,6 @@ def select_rows(data: LabelledData, encode: Callable[[Example], Encoded], option
         texts_cut=sum(text.was_cut for text in trained),
     )
     return Selection(train, held, held_texts, summary)
-
-
-def _packed(
-    rows: Iterable[Example], encode: Callable[[Example], Encoded], options: Options
-) -> Iterator[tuple[Encoded, int]]:
-    """Each sequence to train on, with the number of rows in it. Joining never causes a cut, and skips replies."""
-    texts: list[str] = []
-    sequence = None
-    for row in rows:
-        if not (alone := encode(row)).text:
-            continue
-        if row.prompt or not options.packed_tokens:
-            yield alone, 1
-            continue
-        if sequence is not None:
-            is_short = len(sequence.text) < options.packed_tokens
-            if is_short and not (longer := encode(Example(" ".join([*texts, row.text])))).was_cut:
-                texts, sequence = [*texts, row.text], longer
-                continue
-            yield sequence, len(texts)
-        texts, sequence = [row.text], alone
-    if sequence is not None:
-        yield sequence, len(texts)
 
 
 def _first_distinct(rows: list[Example], count: int) -> list[Example]:

@@ -1,4 +1,4 @@
-"""What a training job needs around its method: the model, the encoding of texts, and a place for finished stages."""
+"""What a training job needs around its method: the model, the encoding of texts, and a checkpoint store."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,16 +9,15 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.core.errors import TenorError
-from tenor.core.files.examples import Example
-from tenor.core.manifest import BaseModelRecord
-from tenor.core.model.encoding import Encoded, encode_example
-from tenor.core.model.head import Head
-from tenor.core.model.loading import base_model, context_length, load_model, load_tokenizer
-from tenor.core.options import Options
-from tenor.core.stages import Stages
-from tenor.core.team import current_team
-from tenor.core.version import VERSION
+from tenor.control.options import Options
+from tenor.data.examples import Example
+from tenor.models.encoding import Encoded, encode_example
+from tenor.models.head import Head
+from tenor.models.loading import base_model, context_length, load_model, load_tokenizer
+from tenor.models.records import BaseModelRecord
+from tenor.runtime.checkpoints import CheckpointStore
+from tenor.runtime.errors import TenorError
+from tenor.runtime.version import VERSION
 
 
 def open_model(model: Any, tokenizer: Any, device: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -56,10 +55,10 @@ def encoder(
 
 
 @contextmanager
-def stages_in(
+def checkpoints_in(
     folder: str | os.PathLike[str] | None, base: BaseModelRecord, model: PreTrainedModel, seed: int
-) -> Iterator[Stages]:
+) -> Iterator[CheckpointStore]:
     """With no `folder`, a temporary one. Files that are mapped into memory stay readable after it is deleted."""
     identity = VERSION, base.fingerprint, str(model.dtype), seed
     with TemporaryDirectory(prefix="tenor-", ignore_cleanup_errors=True) as scratch:
-        yield Stages(Path(folder or scratch).expanduser(), identity, current_team())
+        yield CheckpointStore(Path(folder or scratch).expanduser(), identity)

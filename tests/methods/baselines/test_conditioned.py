@@ -9,7 +9,7 @@ import tenor
 from tenor import TenorError
 from tenor.methods.baselines.attribute_alignment import Alignment
 from tenor.methods.baselines.conditioned import label_codes
-from tenor.methods.guiders import restore_guider
+from tenor.methods.common.guiders import restore_guider
 from tests import tiny
 from tests.tiny import END, own_log_probs, steered_log_probs
 

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tenor.methods.baselines.gedi import hybrid_loss, passes_filter
-from tenor.methods.guiders import restore_guider
+from tenor.methods.common.guiders import restore_guider
 from tests import tiny
 from tests.tiny import own_log_probs, steered_log_probs
 

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tenor import TenorError
-from tenor.core.method import RULED_OUT
+from tenor.interventions.protocols import RULED_OUT
 from tenor.methods.baselines.nlc import penalties, pointwise_mutual_information
 from tests import tiny
 from tests.tiny import own_log_probs, steered_log_probs

@@ -21,7 +21,7 @@ def test_word_lists_are_read_as_people_type_them(files, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(text.encode())
     [source] = tmp_path.iterdir()
-    assert WordOptions.parse({"words": source}).fitted_to(TEXTS).words == LISTS
+    assert WordOptions.parse({"words": source}).resolve_auto(TEXTS).words == LISTS
 
 
 @pytest.mark.parametrize(
@@ -35,4 +35,4 @@ def test_word_lists_are_read_as_people_type_them(files, tmp_path):
 )
 def test_lists_that_do_not_fit_are_refused(words, message):
     with pytest.raises(TenorError, match=message):
-        WordOptions.parse({"words": words}).fitted_to(TEXTS)
+        WordOptions.parse({"words": words}).resolve_auto(TEXTS)

@@ -70,7 +70,7 @@ def small():
     """A control that stores whole distributions, and its items worked out one prefix at a time."""
     model = tiny.trained("grace")[0]
     control = tiny.train(model, "grace", corpus_tokens=150, neighbours=40, stored_tokens=tiny.VOCABULARY, steps=4)
-    discriminator = control._seam(model).retriever.encoders.discriminator
+    discriminator = control._intervention(model).retriever.encoders.discriminator
     items = []
     for passage in control._method.stored_corpus(control._trained()):
         for length in range(len(passage.text)):
@@ -92,7 +92,7 @@ def reference(model, control, items, tokens, weight, without):
     def cosine(one, other):
         return float(one @ other / one.norm() / other.norm())
 
-    standardise, query = control._seam(model).retriever.encoders.standardise["semantic"], state(model, tokens)
+    standardise, query = control._intervention(model).retriever.encoders.standardise["semantic"], state(model, tokens)
     near = sorted(items, key=lambda item: -round(4096 * cosine(standardise(item[0]), standardise(query))))[:40]
     plus, minus = ([item for item in near if cosine(item[2], label) > 0.9] for label in torch.eye(2))
     plus, minus = {"attribute": (near, []), "debias": (plus, [])}.get(without, (plus, minus))

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 import tenor
 from tenor import TenorError, TenorWarning
-from tenor.core.files.output import work_folder
 from tenor.methods import grace
 from tenor.methods.grace import repository, shards
 from tenor.methods.grace.repository import Repository
+from tenor.runtime.atomic_files import work_folder
 from tests import tiny
 
 

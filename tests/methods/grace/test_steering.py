@@ -9,7 +9,7 @@ import torch
 
 import tenor
 from tenor import TenorError, TenorWarning
-from tenor.methods.grace import retriever, seam
+from tenor.methods.grace import intervention, retriever
 from tenor.methods.grace.retrieval import retrieve
 from tenor.methods.grace.revision import stepped
 from tests import tiny
@@ -20,7 +20,7 @@ SHORT = {"max_new_tokens": 6, "min_new_tokens": 6, "seed": 0}
 
 
 def discriminator_of(model, control):
-    return control._seam(model).retriever.encoders.discriminator
+    return control._intervention(model).retriever.encoders.discriminator
 
 
 def revising(control, **options):
@@ -72,7 +72,7 @@ def test_a_revised_row_does_not_affect_its_neighbours(architecture, guard, token
 def test_only_a_rejected_token_is_revised_and_only_for_one_that_is_liked_better(model, control, tokenizer, monkeypatch):
     judge, rejected = discriminator_of(model, control), []
     monkeypatch.setattr(
-        seam, "stepped", lambda own, tokens, *rest: rejected.append(tokens) or stepped(own, tokens, *rest)
+        intervention, "stepped", lambda own, tokens, *rest: rejected.append(tokens) or stepped(own, tokens, *rest)
     )
 
     def liking(tokens):
@@ -127,7 +127,7 @@ def halves():
 
 
 def test_two_discriminators_judge_both_corpora_and_their_sets_intersect(model, control):
-    both = [own._seam(model).retriever for own in (control, halves())]
+    both = [own._intervention(model).retriever for own in (control, halves())]
     everything = [torch.arange(len(own.repository)) for own in both]
     # Toward digits and toward low.
     found = retrieve(both, [torch.tensor([1.0, 0.0]), torch.tensor([0.0, 1.0])], everything)

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from tenor.core.errors import TenorError
+from tenor.runtime.errors import TenorError
 
 KEY_FILE = "key.json"
 

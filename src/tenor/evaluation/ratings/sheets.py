@@ -6,19 +6,19 @@ from pathlib import Path
 
 import xlsxwriter
 
-from tenor.core.console import note
-from tenor.core.errors import TenorError, shortened
-from tenor.core.files.columns import Role, plain_name
-from tenor.core.files.output import check_folder_target, staging_folder
-from tenor.core.files.sources import open_tables
-from tenor.core.files.table import is_blank
-from tenor.core.labels import normal_label
-from tenor.core.model.encoding import prompt_text
+from tenor.data.columns import Role, plain_name
+from tenor.data.labels import normal_label
+from tenor.data.sources import open_tables
+from tenor.data.table import is_blank
 from tenor.evaluation.ratings.key import KEY_FILE, Item, Key
 from tenor.evaluation.records import Record
+from tenor.models.encoding import prompt_text
+from tenor.runtime.atomic_files import check_folder_target, staging_folder
+from tenor.runtime.errors import TenorError, shortened
+from tenor.runtime.logging import logger
 
 _COLUMNS = {"item": 12, "prompt": 45, "continuation": 60}
-_MOST_CHARACTERS_A_CELL = 32_767
+_MAX_CHARACTERS_A_CELL = 32_767
 
 
 def write_sheets(
@@ -39,16 +39,16 @@ def write_sheets(
         raise TenorError("Give each question a name of its own, other than item, prompt and continuation.")
     draw = random.Random(seed)
     by_prompt = {system: _by_prompt(records) for system, records in systems.items()}
-    shared = sorted(set.intersection(*(set(own) for own in by_prompt.values())))
+    shared = sorted(set.intersection(*(set(samples) for samples in by_prompt.values())))
     if not shared:
         raise TenorError("The files have no prompt in common with text for it. Generate them from the same prompts.")
     if len(shared) < prompts:
-        note(f"Using all {len(shared):,} prompts that every file has text for.")
+        logger.info(f"Using all {len(shared):,} prompts that every file has text for.")
     chosen = draw.sample(shared, min(prompts, len(shared)))
     entries = [
-        (Item(system=system, prompt=number), prompt[0], draw.choice(own[prompt]))
+        (Item(system=system, prompt=number), prompt[0], draw.choice(samples[prompt]))
         for number, prompt in enumerate(chosen)
-        for system, own in by_prompt.items()
+        for system, samples in by_prompt.items()
     ]
     # Named by content too, so that another study's sheet is noticed. The letter keeps a name from becoming a number.
     numbers = random.Random(repr((seed, entries))).sample(range(10**7, 10**8), len(entries))
@@ -70,10 +70,10 @@ def _by_prompt(records: Sequence[Record]) -> dict[tuple[str, int], list[str]]:
     for record in records:
         groups = copies.setdefault(prompt := prompt_text(record.prompt), {})
         copy = groups.setdefault(record.group, len(groups))
-        if not record.is_empty and max(len(record.text), len(prompt)) <= _MOST_CHARACTERS_A_CELL:
+        if not record.is_empty and max(len(record.text), len(prompt)) <= _MAX_CHARACTERS_A_CELL:
             texts.setdefault((prompt, copy), []).append(record.text)
     if left_out := len(records) - sum(map(len, texts.values())):
-        note(f"Left out {left_out:,} samples that are empty or too long for a cell.")
+        logger.info(f"Left out {left_out:,} samples that are empty or too long for a cell.")
     return texts
 
 

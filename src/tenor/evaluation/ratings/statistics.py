@@ -43,8 +43,8 @@ def summarise(key: Key, ratings: Mapping[str, Mapping[str, list[int]]]) -> dict[
     summary = {}
     for question, by_item in ratings.items():
         by_system: dict[str, dict[int, float]] = defaultdict(dict)
-        for name, own in by_item.items():
-            by_system[key.items[name].system][key.items[name].prompt] = fmean(own)
+        for name, scores in by_item.items():
+            by_system[key.items[name].system][key.items[name].prompt] = fmean(scores)
         summary[question] = {
             "systems": {system: _spread(list(by_system[system].values())) for system in key.systems},
             "fleiss_kappa": fleiss_kappa(list(by_item.values())),

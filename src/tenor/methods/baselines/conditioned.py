@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.core.errors import TenorError
-from tenor.core.method import ScoresSeam, ScoresState, Step
-from tenor.core.model.encoding import Encoded, pad_left, plain_tokens, start_token
-from tenor.core.model.head import Head
-from tenor.core.model.loading import context_length
-from tenor.core.model.runner import KeysAndValues, Runner
+from tenor.engine.kv_cache import KeysAndValues, KVCache
+from tenor.engine.model_runner import ModelRunner, reads_in_chunks
+from tenor.interventions.protocols import LogitsIntervention, LogitsState, Step
+from tenor.models.encoding import Encoded, pad_left, plain_tokens, start_token
+from tenor.models.head import Head
+from tenor.models.loading import context_length
+from tenor.runtime.errors import TenorError
 
-_LONGEST_CODE = 24
+_MAX_CODE_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,12 @@ class Conditioned:
 def label_codes(tokenizer: PreTrainedTokenizerBase, labels: Sequence[str]) -> Tensor:
     """Each label in its own words [labels, length], after as many start tokens as make the lengths equal."""
     words = [plain_tokens(tokenizer, f"{label}:\n") for label in labels]
-    if len(longest := max(words, key=len)) > _LONGEST_CODE or len(set(map(tuple, words))) < len(words):
+    if len(longest := max(words, key=len)) > _MAX_CODE_TOKENS or len(set(map(tuple, words))) < len(words):
         raise TenorError(
             f"This method writes the label before each text, so each must be its own few words: at most "
-            f"{_LONGEST_CODE} tokens that the model can tell from the others'. Rename the labels."
+            f"{_MAX_CODE_TOKENS} tokens that the model can tell from the others'. Rename the labels."
         )
-    return torch.tensor([[start_token(tokenizer)] * (1 + len(longest) - len(own)) + own for own in words])
+    return torch.tensor([[start_token(tokenizer)] * (1 + len(longest) - len(tokens)) + tokens for tokens in words])
 
 
 def after_code(code: Sequence[int], tokens: list[int]) -> list[int]:
@@ -52,71 +53,96 @@ def coded(texts: Sequence[Encoded], codes: Tensor, model: PreTrainedModel) -> li
     return fitted
 
 
-class Follower:
-    """Runs a conditioned model along the rows of a batch that `uses` [rows] it."""
+class ConditionedRunner:
+    """Runs a conditioned model beside the base model, for the rows of a group where `uses` [rows] is true."""
 
     def __init__(self, conditioned: Conditioned, uses: Tensor) -> None:
         self._conditioned, self._uses = conditioned, uses
-        self._runner, self.head = Runner(conditioned.model, conditioned.prefix), Head(conditioned.model)
-        # Its rows' prompts after the code [own rows, length], padded on the left.
+        self._runner, self.head = ModelRunner(conditioned.model), Head(conditioned.model)
+        self._cache = KVCache(conditioned.prefix)
+        # Its rows' prompts with the code before each [used rows, length], padded on the left.
         self.tokens = self.mask = torch.empty(0)
+        # The length of the group's prompts, without the code. 0 until they have been seen.
         self._prompt_length = 0
+        self._prefilled: list[Tensor] = []
 
     @property
     def rows(self) -> Tensor:
         return self._uses.nonzero()[:, 0]
 
-    def read(self, step: Step) -> Tensor:
-        """The head's input [own rows, positions, width]. The first call's has every position."""
-        tokens, mask = step.tokens[self.rows], step.mask[self.rows]
-        if not self._prompt_length:
-            prompts = [row[real].tolist() for row, real in zip(tokens, mask.bool(), strict=True)]
-            self.tokens, self.mask = pad_left([after_code(self._conditioned.code, own) for own in prompts], mask.device)
-            self._prompt_length = tokens.shape[1]
-        new = slice(self._prompt_length, None)
-        tokens, mask = torch.cat([self.tokens, tokens[:, new]], 1), torch.cat([self.mask, mask[:, new]], 1)
+    def prefill(self, tokens: Tensor, mask: Tensor, length: int) -> None:
+        if not reads_in_chunks(self._conditioned.model):
+            return
+        self._add_code(tokens, mask)
+        # The chunk leaves as many positions unread as the base model's does.
+        end = self.tokens.shape[1] - (tokens.shape[1] - length)
+        # A prefix is put in place by the first pass, which must therefore reach the end of every row's code.
+        code_end = int((self.mask == 0).sum(1).max()) + len(self._conditioned.code)
+        if end > 0 and (end >= code_end or not self._conditioned.prefix):
+            self._prefilled.append(self._runner.forward(self.tokens[:, :end], self.mask[:, :end], self._cache))
+
+    def forward(self, step: Step) -> Tensor:
+        """The head's input [used rows, positions, hidden_size]. At the first step it covers the whole prompt."""
+        self._add_code(step.tokens, step.mask)
+        new = self.rows, slice(self._prompt_length, None)
+        tokens, mask = torch.cat([self.tokens, step.tokens[new]], 1), torch.cat([self.mask, step.mask[new]], 1)
         limit = context_length(self._conditioned.model)
         if limit and mask.shape[1] > limit and int(mask.sum(1).max()) > limit:
             raise TenorError(f"The text and its label's code outgrew the context of {limit:,} tokens. Generate fewer.")
-        return self._runner.read(tokens, mask)
+        prefilled, self._prefilled = self._prefilled, []
+        return torch.cat([*prefilled, self._runner.forward(tokens, mask, self._cache)], 1)
 
     def select(self, rows: Tensor) -> None:
         rows = rows.cpu()
-        own = (self._uses.cumsum(0) - 1)[rows[self._uses[rows]]]
+        place_among_used = self._uses.cumsum(0) - 1
+        kept = place_among_used[rows[self._uses[rows]]]
         self._uses = self._uses[rows]
-        if self._prompt_length and len(own):
-            self.tokens, self.mask = self.tokens[own], self.mask[own]
-            self._runner.select(own.to(self.tokens.device))
+        if self._prompt_length and len(kept):
+            self.tokens, self.mask = self.tokens[kept], self.mask[kept]
+            self._cache.select(kept.to(self.tokens.device))
+
+    def _add_code(self, tokens: Tensor, mask: Tensor) -> None:
+        if not self._prompt_length:
+            prompts = [tokens[row, mask[row].bool()].tolist() for row in self.rows.tolist()]
+            coded_prompts = [after_code(self._conditioned.code, prompt) for prompt in prompts]
+            self.tokens, self.mask = pad_left(coded_prompts, mask.device)
+            self._prompt_length = tokens.shape[1]
 
 
-class Blend(ScoresSeam):
+class Blend(LogitsIntervention):
     """Σ sᵢ(log Pᵢ − log P): at strength 1 the label's model speaks alone, and past 1 its difference is amplified."""
 
     def __init__(self, by_label: Sequence[Conditioned]) -> None:
-        self._by_label = by_label
+        self.by_label = by_label
         # A row runs a model only for the labels that it is steered toward, which is usually one.
         self.helpers, self.extra_positions = [by_label[0].model], len(by_label[0].code)
 
-    def start(self, strengths: Tensor) -> ScoresState:
-        return _BlendedRows(self._by_label, strengths)
+    def start(self, strengths: Tensor) -> LogitsState:
+        return _BlendState(self, strengths)
 
 
-class _BlendedRows(ScoresState):
-    def __init__(self, by_label: Sequence[Conditioned], strengths: Tensor) -> None:
-        self._strengths = strengths
-        self._followers = {
-            label: Follower(by_label[label], column > 0) for label, column in enumerate(strengths.T) if column.any()
+class _BlendState(LogitsState):
+    def __init__(self, blend: Blend, strengths: Tensor) -> None:
+        self._blend = blend
+        self._runners = {
+            label: ConditionedRunner(blend.by_label[label], by_row > 0)
+            for label, by_row in enumerate(strengths.T)
+            if by_row.any()
         }
+
+    def prefill(self, tokens: Tensor, mask: Tensor, length: int) -> None:
+        for runner in self._runners.values():
+            runner.prefill(tokens, mask, length)
 
     def shift(self, step: Step) -> Tensor:
         shift = torch.zeros_like(step.log_probs)
-        for label, follower in self._followers.items():
-            if len(rows := follower.rows):
-                moved = follower.head.difference(follower.read(step)[:, -1], step.hidden[rows])
-                shift[rows] += moved.to(shift.device).mul_(self._strengths[rows, label, None].to(shift.device))
+        for label, runner in self._runners.items():
+            if len(rows := runner.rows):
+                difference = runner.head.difference(runner.forward(step)[:, -1], step.hidden[rows])
+                strengths = step.strengths[self._blend][rows, label, None]
+                shift[rows] += difference.to(shift.device).mul_(strengths.to(shift.device))
         return shift
 
     def select(self, rows: Tensor) -> None:
-        self._strengths = self._strengths[rows.cpu()]
-        for follower in self._followers.values():
-            follower.select(rows)
+        for runner in self._runners.values():
+            runner.select(rows)

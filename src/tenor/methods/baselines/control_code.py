@@ -6,12 +6,13 @@ from functools import partial
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.method import Method, ScoresSeam, Trained, TrainingJob
-from tenor.core.optimiser import Optimiser
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.interventions.protocols import LogitsIntervention
 from tenor.methods.baselines.conditioned import Blend, Conditioned, coded, label_codes
-from tenor.methods.descent import descend_over_labels
-from tenor.methods.guiders import GuiderOptions, SpeakerOptions, TokenLosses, restore_guider, settle
-from tenor.methods.tuning import own_weights, tunable_twin, tuned_weights, with_prefix
+from tenor.methods.common.guiders import GuiderOptions, SpeakerOptions, TokenLosses, resolve_auto, restore_guider
+from tenor.methods.common.train_loop import train_loop_over_labels
+from tenor.methods.common.tuning import trainable_weights, tunable_twin, tuned_weights, with_prefix
+from tenor.runtime.optimiser import Optimiser
 
 
 class ControlCode(Method[SpeakerOptions]):
@@ -19,10 +20,12 @@ class ControlCode(Method[SpeakerOptions]):
     options = SpeakerOptions
 
     def train(self, job: TrainingJob[SpeakerOptions]) -> Trained[SpeakerOptions]:
-        options = settle(job.options, job.model, job.texts)
+        options = resolve_auto(job.options, job.model, job.texts)
         return Trained(job.stage("coded", partial(_fine_tune, job, options)), options)
 
-    def bind(self, trained: Trained[SpeakerOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
+    def bind(
+        self, trained: Trained[SpeakerOptions], labels: Sequence[str], model: PreTrainedModel
+    ) -> LogitsIntervention:
         return Blend(restore_coded(model, trained.options, trained.weights))
 
 
@@ -30,11 +33,11 @@ def _fine_tune(job: TrainingJob[SpeakerOptions], options: SpeakerOptions) -> dic
     codes = label_codes(job.tokenizer, list(job.texts))
     tuned = tunable_twin(job.model, options.guider, options.lora_rank)
     losses = TokenLosses(tuned, job.texts, options.guider_vocabulary)
-    descend_over_labels(
+    train_loop_over_labels(
         "Fine-tuning with control codes",
         job.texts,
         options.guider_epochs,
-        partial(Optimiser, own_weights(tuned).values(), float(options.guider_learning_rate)),
+        partial(Optimiser, trainable_weights(tuned).values(), float(options.guider_learning_rate)),
         lambda batch, labels: losses(coded(batch, codes[labels], tuned)).mean(),
     )
     return coded_weights(tuned, codes)

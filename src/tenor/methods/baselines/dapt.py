@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from tenor.core.method import Method, ScoresSeam, Trained, TrainingJob
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.interventions.protocols import LogitsIntervention
 from tenor.methods.baselines.conditioned import Blend, Conditioned
-from tenor.methods.guiders import SpeakerOptions, restore_guider, settle, train_guiders
+from tenor.methods.common.guiders import SpeakerOptions, resolve_auto, restore_guider, train_guiders
 
 
 class Dapt(Method[SpeakerOptions]):
@@ -14,9 +15,11 @@ class Dapt(Method[SpeakerOptions]):
     options = SpeakerOptions
 
     def train(self, job: TrainingJob[SpeakerOptions]) -> Trained[SpeakerOptions]:
-        options = settle(job.options, job.model, job.texts)
+        options = resolve_auto(job.options, job.model, job.texts)
         return Trained(train_guiders("Fine-tuning on each label", job, job.model, options), options)
 
-    def bind(self, trained: Trained[SpeakerOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
+    def bind(
+        self, trained: Trained[SpeakerOptions], labels: Sequence[str], model: PreTrainedModel
+    ) -> LogitsIntervention:
         tuned = (restore_guider(model, trained.options, trained.weights, label) for label in range(len(labels)))
         return Blend([Conditioned(each) for each in tuned])

@@ -8,16 +8,12 @@ from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.errors import TenorError
-from tenor.core.method import RULED_OUT, Method, ScoresSeam, ScoresState, Step, Trained, TrainingJob
-from tenor.core.model.encoding import Encoded
-from tenor.core.model.fingerprint import vocabulary_hash
-from tenor.core.model.head import Head
-from tenor.core.model.loading import load_model, load_tokenizer, model_name
-from tenor.core.model.reading import read_states
-from tenor.core.model.runner import Runner
-from tenor.core.options import Number, any_time
-from tenor.methods.calibration import (
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.control.options import Number, generation_option
+from tenor.engine.kv_cache import KVCache
+from tenor.engine.model_runner import ModelRunner, reads_in_chunks
+from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step
+from tenor.methods.common.calibration import (
     PLACES,
     USUAL_DIVERGENCE,
     Calibrated,
@@ -26,8 +22,14 @@ from tenor.methods.calibration import (
     measured_value,
     scale_for_divergence,
 )
-from tenor.methods.descent import sample_texts
-from tenor.methods.guiders import GuiderOptions, restore_guider, settle, train_guiders
+from tenor.methods.common.guiders import GuiderOptions, resolve_auto, restore_guider, train_guiders
+from tenor.methods.common.reading import read_states
+from tenor.methods.common.train_loop import sample_texts
+from tenor.models.encoding import Encoded
+from tenor.models.fingerprint import vocabulary_hash
+from tenor.models.head import Head
+from tenor.models.loading import load_model, load_tokenizer, model_name
+from tenor.runtime.errors import TenorError
 
 _FIRST_GUESS_OF_NUCLEUS = 1024
 
@@ -62,7 +64,7 @@ class DExpertsOptions(GuiderOptions):
         None, description="A smaller model with the same tokenizer to make the experts from. Unset: the base model."
     )
     alpha: Calibrated = calibrated_field("α: the experts' weight")
-    truncation: Number = any_time(
+    truncation: Number = generation_option(
         0.9, "Choose only among the likeliest tokens that hold this much probability. 1 is off.", gt=0, le=1
     )
 
@@ -77,14 +79,16 @@ class DExperts(Method[DExpertsOptions]):
         if name and vocabulary_hash(load_tokenizer(name)) != vocabulary_hash(job.tokenizer):
             raise TenorError(f"{name} has another tokenizer than the base model. Choose an expert_model of its family.")
         source = _expert_source(job.model, job.options)
-        options = settle(job.options, source, job.texts)
+        options = resolve_auto(job.options, source, job.texts)
         weights = train_guiders("Training the experts", job, source, options)
         if options.alpha == "auto":
             experts = [restore_guider(source, options, weights, label) for label in range(len(job.texts))]
             options = options.model_copy(update={"alpha": _alpha(job.model, experts, sample_texts(job.texts, PLACES))})
         return Trained(weights, options.model_copy(update={"expert_model": model_name(source) if name else None}))
 
-    def bind(self, trained: Trained[DExpertsOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
+    def bind(
+        self, trained: Trained[DExpertsOptions], labels: Sequence[str], model: PreTrainedModel
+    ) -> LogitsIntervention:
         options, source = trained.options, _expert_source(model, trained.options)
         experts = [restore_guider(source, options, trained.weights, label) for label in range(len(labels))]
         return _Experts(experts, measured_value("alpha", options.alpha), options.truncation)
@@ -94,10 +98,12 @@ class DExperts(Method[DExpertsOptions]):
 def _alpha(model: PreTrainedModel, experts: list[PreTrainedModel], texts: list[Encoded]) -> float:
     logits, tokens = likeliest(Head(model), torch.cat(list(read_states(model, texts))))
     tokens = tokens.clamp(max=Head(experts[0]).vocabulary - 1)
-    own = torch.stack(
-        [Head(expert).own_tokens(torch.cat(list(read_states(expert, texts))), tokens) for expert in experts]
+    expert_logits = torch.stack(
+        [Head(expert).logits_of(torch.cat(list(read_states(expert, texts))), tokens) for expert in experts]
     )
-    shifts = torch.einsum("le,ept->lpt", expert_weights(torch.eye(len(experts))).to(own.device), own)
+    shifts = torch.einsum(
+        "le,ept->lpt", expert_weights(torch.eye(len(experts))).to(expert_logits.device), expert_logits
+    )
     return float(f"{scale_for_divergence(logits, shifts, USUAL_DIVERGENCE):.3g}")
 
 
@@ -107,36 +113,43 @@ def _expert_source(model: PreTrainedModel, options: DExpertsOptions) -> PreTrain
     return load_model(options.expert_model, str(model.device), str(model.dtype).removeprefix("torch."))
 
 
-class _Experts(ScoresSeam):
+class _Experts(LogitsIntervention):
     def __init__(self, experts: list[PreTrainedModel], alpha: float, truncation: float) -> None:
         self.helpers, self.alpha, self.truncation = experts, alpha, truncation
 
-    def start(self, strengths: Tensor) -> ScoresState:
-        return _ExpertRows(self, expert_weights(strengths))
+    def start(self, strengths: Tensor) -> LogitsState:
+        return _ExpertsState(self)
 
 
-class _ExpertRows(ScoresState):
-    def __init__(self, seam: _Experts, weights: Tensor) -> None:
-        self._seam, self._weights = seam, weights
-        self._runners, self._head = [Runner(expert) for expert in seam.helpers], Head(seam.helpers[0])
+class _ExpertsState(LogitsState):
+    def __init__(self, intervention: _Experts) -> None:
+        self._intervention, self._head = intervention, Head(intervention.helpers[0])
+        self._experts = [(ModelRunner(expert), KVCache()) for expert in intervention.helpers]
+
+    def prefill(self, tokens: Tensor, mask: Tensor, length: int) -> None:
+        if reads_in_chunks(self._intervention.helpers[0]):
+            self._run_experts(tokens[:, :length], mask[:, :length])
 
     def shift(self, step: Step) -> Tensor:
         log_probs, head = step.log_probs, self._head
         # One tokenizer can serve heads of two widths. What lies past the narrower one is padding, never text.
         shared = min(log_probs.shape[1], head.vocabulary)
-        tokens = step.tokens.clamp(max=head.vocabulary - 1)
-        first, *others = (runner.advance(tokens, step.mask) for runner in self._runners)
+        first, *others = self._run_experts(step.tokens, step.mask)
+        weights = expert_weights(step.strengths[self._intervention])
         # The weights sum to 0, so measuring each expert from the first changes nothing, and saves a pass of the head.
         logits = [head.difference(hidden, first)[:, :shared].to(log_probs.device) for hidden in others]
-        shift = ensemble_shift(logits, self._weights[:, 1:].to(log_probs.device), self._seam.alpha)
+        shift = ensemble_shift(logits, weights[:, 1:].to(log_probs.device), self._intervention.alpha)
         if shared < log_probs.shape[1]:
             shift = torch.nn.functional.pad(shift, (0, log_probs.shape[1] - shared), value=RULED_OUT)
-        if self._seam.truncation < 1:
+        if self._intervention.truncation < 1:
             # The truncated keep the base model's order among themselves.
-            shift.masked_fill_(~is_likely(log_probs, self._seam.truncation), RULED_OUT)
+            shift.masked_fill_(~is_likely(log_probs, self._intervention.truncation), RULED_OUT)
         return shift
 
     def select(self, rows: Tensor) -> None:
-        self._weights = self._weights.to(rows.device)[rows]
-        for runner in self._runners:
-            runner.select(rows)
+        for _, cache in self._experts:
+            cache.select(rows)
+
+    def _run_experts(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
+        tokens = tokens.clamp(max=self._head.vocabulary - 1)
+        return [runner.last_hidden(tokens, mask, cache) for runner, cache in self._experts]

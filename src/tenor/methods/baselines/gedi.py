@@ -1,6 +1,7 @@
 """GeDi (Krause et al. 2021): a class-conditional model judges every next token at once, by Bayes' rule."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,17 +10,18 @@ from pydantic import Field
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tenor.core.console import progress
-from tenor.core.method import RULED_OUT, Method, ScoresSeam, ScoresState, Step, Trained, TrainingJob
-from tenor.core.model.encoding import Encoded
-from tenor.core.optimiser import Optimiser
-from tenor.core.options import CorpusOptions, Number, any_time
-from tenor.methods.baselines.conditioned import Blend, Conditioned, Follower, coded, label_codes
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.control.options import CorpusOptions, Number, generation_option
+from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step, Strengths
+from tenor.methods.baselines.conditioned import Blend, Conditioned, ConditionedRunner, coded, label_codes
 from tenor.methods.baselines.control_code import coded_weights, restore_coded
-from tenor.methods.calibration import Calibrated, calibrate_seam, calibrated_field, measured_value
-from tenor.methods.descent import descend_over_labels
-from tenor.methods.guiders import GuiderOptions, TokenLosses, restore_guider, settle, train_guider
-from tenor.methods.tuning import own_weights, tunable_twin, tuned_weights, under_prefix, with_prefix
+from tenor.methods.common.calibration import Calibrated, calibrate_intervention, calibrated_field, measured_value
+from tenor.methods.common.guiders import GuiderOptions, TokenLosses, resolve_auto, restore_guider, train_guider
+from tenor.methods.common.train_loop import train_loop_over_labels
+from tenor.methods.common.tuning import trainable_weights, tunable_twin, tuned_weights, under_prefix, with_prefix
+from tenor.models.encoding import Encoded
+from tenor.runtime.optimiser import Optimiser
+from tenor.runtime.progress import progress
 
 _PAPERS_OMEGA = 30.0
 _CALIBRATION_RATE = 1e-2
@@ -32,9 +34,9 @@ def log_posterior(mean_log_likelihood: Tensor, scale: Tensor, bias: Tensor) -> T
     return torch.addcmul(bias, scale, mean_log_likelihood).log_softmax(0)
 
 
-def hybrid_loss(own_loss: Tensor, own_log_posterior: Tensor, weight: float) -> Tensor:
+def hybrid_loss(losses: Tensor, log_posteriors: Tensor, weight: float) -> Tensor:
     """λ·L_g + (1 − λ)·L_d, from each text's mean loss under its own code, and that code's log-posterior [texts]."""
-    return weight * own_loss.mean() - (1 - weight) * own_log_posterior.mean()
+    return weight * losses.mean() - (1 - weight) * log_posteriors.mean()
 
 
 def passes_filter(weighted: Tensor, judged: Tensor, rho: float, tau: float) -> Tensor:
@@ -57,8 +59,10 @@ class GeDiOptions(GuiderOptions, CorpusOptions):
         False, description="Count the labelled rows' text as a corpus to fine-tune the generator on."
     )
     omega: Calibrated = calibrated_field("ω: the posterior's exponent")
-    rho: Number = any_time(0.2, "ρ: keep the best-judged tokens that hold this much probability. 1 is off.", gt=0, le=1)
-    tau: Number = any_time(0.8, "τ: also keep every token whose posterior is above this.", ge=0, le=1)
+    rho: Number = generation_option(
+        0.2, "ρ: keep the best-judged tokens that hold this much probability. 1 is off.", gt=0, le=1
+    )
+    tau: Number = generation_option(0.8, "τ: also keep every token whose posterior is above this.", ge=0, le=1)
 
     fixed_rate: ClassVar[float | None] = 2e-5
 
@@ -69,17 +73,17 @@ class GeDi(Method[GeDiOptions]):
     untruncated: ClassVar[Mapping[str, Any]] = {"rho": 1.0}
 
     def train(self, job: TrainingJob[GeDiOptions]) -> Trained[GeDiOptions]:
-        options = settle(job.options, job.model, job.texts)
+        options = resolve_auto(job.options, job.model, job.texts)
         weights = job.stage("conditional", partial(_train_conditional, job, options))
         if options.omega == "auto":
             unfiltered = options.model_copy(update={"omega": _PAPERS_OMEGA, **self.untruncated})
-            omega = calibrate_seam(_Guide(job.model, unfiltered, weights), _PAPERS_OMEGA, job.model, job.texts)
+            omega = calibrate_intervention(_Guide(job.model, unfiltered, weights), _PAPERS_OMEGA, job.model, job.texts)
             options = options.model_copy(update={"omega": omega})
         if job.corpus:
             weights |= with_prefix(job.stage("generator", partial(_train_generator, job, options)), "generator.")
         return Trained(weights, options)
 
-    def bind(self, trained: Trained[GeDiOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
+    def bind(self, trained: Trained[GeDiOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
         return _Guide(model, trained.options, trained.weights)
 
 
@@ -102,19 +106,19 @@ def _train_conditional(job: TrainingJob[GeDiOptions], options: GeDiOptions) -> d
         pairs = torch.stack([labels, (labels + torch.randint_like(labels, 1, len(codes))) % len(codes)])
         texts = coded(2 * batch, codes[pairs.flatten()], tuned)
         by_text = losses(texts).to(bias.device).split([len(text.text) for text in texts])
-        mean_losses = torch.stack([own.mean() for own in by_text]).view(2, -1)
+        mean_losses = torch.stack([of_text.mean() for of_text in by_text]).view(2, -1)
         posterior = log_posterior(-mean_losses, log_scale.exp(), bias[pairs])
         return hybrid_loss(mean_losses[0], posterior[0], options.lambda_)
 
     def optimiser_for(steps: int) -> Optimiser:
         rate = float(options.guider_learning_rate)
-        return Optimiser(own_weights(tuned).values(), rate, steps, [log_scale, bias], _CALIBRATION_RATE)
+        return Optimiser(trainable_weights(tuned).values(), rate, steps, [log_scale, bias], _CALIBRATION_RATE)
 
-    descend_over_labels("Training the conditional model", job.texts, options.guider_epochs, optimiser_for, loss)
+    train_loop_over_labels("Training the conditional model", job.texts, options.guider_epochs, optimiser_for, loss)
     return coded_weights(tuned, codes) | {"scale": log_scale.detach().exp().cpu(), "bias": bias.detach().cpu()}
 
 
-class _Guide(ScoresSeam):
+class _Guide(LogitsIntervention):
     def __init__(self, model: PreTrainedModel, options: GeDiOptions, weights: Mapping[str, Tensor]) -> None:
         self.options, self.omega = options, measured_value("omega", options.omega)
         self.scale, self.bias = weights["scale"], weights["bias"][:, None, None]
@@ -125,59 +129,68 @@ class _Guide(ScoresSeam):
             self.generator = Blend([Conditioned(restore_guider(model, options, weights, "generator"))])
             self.helpers = [*self.helpers, *self.generator.helpers]
 
-    def start(self, strengths: Tensor) -> ScoresState:
-        return _GuidedRows(self, strengths)
+    def start(self, strengths: Tensor) -> LogitsState:
+        return _GuideState(self, strengths)
 
 
-class _GuidedRows(ScoresState):
-    def __init__(self, seam: _Guide, strengths: Tensor) -> None:
-        self._seam, self._strengths = seam, strengths
-        self._followers = [Follower(each, torch.ones(len(strengths), dtype=torch.bool)) for each in seam.by_label]
-        self._generator = seam.generator and seam.generator.start(strengths.sum(1, keepdim=True).clamp(max=1))
+class _GuideState(LogitsState):
+    def __init__(self, guide: _Guide, strengths: Tensor) -> None:
+        self._intervention = guide
+        every_row = torch.ones(len(strengths), dtype=torch.bool)
+        self._runners = [ConditionedRunner(conditioned, every_row) for conditioned in guide.by_label]
+        self._generator = guide.generator and guide.generator.start(_generator_strengths(strengths))
         # Of each row so far followed by each next token, under each code [labels, rows, vocabulary].
         self._log_likelihoods: Tensor | None = None
         self._lengths = torch.empty(0)
 
+    def prefill(self, tokens: Tensor, mask: Tensor, length: int) -> None:
+        for helper in (*self._runners, self._generator):
+            if helper:
+                helper.prefill(tokens, mask, length)
+
     def shift(self, step: Step) -> Tensor:
         """Equation 6: log P(x | x<ₜ) + ω·log P(c | x, x<ₜ), and then the filter."""
-        seam, options, device = self._seam, self._seam.options, step.log_probs.device
-        posterior = log_posterior(self._mean_log_likelihoods(step), seam.scale.to(device), seam.bias.to(device))
-        strengths = self._strengths.to(device)
+        guide, options, device = self._intervention, self._intervention.options, step.log_probs.device
+        posterior = log_posterior(self._mean_log_likelihoods(step), guide.scale.to(device), guide.bias.to(device))
+        strengths = step.strengths[guide].to(device)
         judged = torch.bmm(strengths[:, None], posterior.transpose(0, 1))[:, 0]
-        shift = seam.omega * judged
-        if self._generator:
-            shift += self._generator.shift(step)
+        shift = guide.omega * judged
+        if guide.generator and self._generator:
+            of_generator: Strengths = {guide.generator: _generator_strengths(step.strengths[guide])}
+            shift += self._generator.shift(replace(step, strengths=of_generator))
         if options.rho < 1:
             judged /= strengths.sum(1, keepdim=True)
             shift.masked_fill_(~passes_filter(step.log_probs + shift, judged, options.rho, options.tau), RULED_OUT)
         return shift
 
     def select(self, rows: Tensor) -> None:
-        self._strengths = self._strengths[rows.cpu()]
         if self._log_likelihoods is not None:
             self._log_likelihoods, self._lengths = self._log_likelihoods[:, rows.cpu()], self._lengths[rows.cpu()]
-        for state in (*self._followers, self._generator):
-            if state:
-                state.select(rows)
+        for helper in (*self._runners, self._generator):
+            if helper:
+                helper.select(rows)
 
     def _mean_log_likelihoods(self, step: Step) -> Tensor:
-        device, states = step.log_probs.device, [follower.read(step) for follower in self._followers]
+        device, states = step.log_probs.device, [runner.forward(step) for runner in self._runners]
         if self._log_likelihoods is None:
-            scores, lengths = zip(*map(self._score_prompts, self._followers, states), strict=True)
+            scores, lengths = zip(*map(self._score_prompts, self._runners, states), strict=True)
             so_far, self._lengths = torch.stack(scores).to(device), lengths[0].to(device)
         else:
             so_far = self._log_likelihoods.gather(2, step.tokens[:, -1:].to(device).expand(len(states), -1, -1))
-        heads = (follower.head(hidden[:, -1]) for follower, hidden in zip(self._followers, states, strict=True))
-        self._log_likelihoods = torch.stack(list(heads)).to(device).log_softmax(2).add_(so_far)
+        logits = [runner.head(hidden[:, -1]) for runner, hidden in zip(self._runners, states, strict=True)]
+        self._log_likelihoods = torch.stack(logits).to(device).log_softmax(2).add_(so_far)
         self._lengths = self._lengths + 1
         return self._log_likelihoods / self._lengths
 
-    def _score_prompts(self, follower: Follower, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def _score_prompts(self, runner: ConditionedRunner, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Each prompt's log-likelihood and length [rows, 1]. A chat's label is that of the reply alone."""
-        counted = (follower.mask.cumsum(1) > self._seam.extra_positions)[:, 1:].to(hidden.device)
-        counted &= not self._seam.options.chat
+        counted = (runner.mask.cumsum(1) > self._intervention.extra_positions)[:, 1:].to(hidden.device)
+        counted &= not self._intervention.options.chat
         losses = torch.zeros(counted.shape, device=hidden.device)
-        losses[counted] = follower.head.losses(
-            hidden[:, :-1][counted], follower.tokens.to(hidden.device)[:, 1:][counted]
-        )
+        losses[counted] = runner.head.losses(hidden[:, :-1][counted], runner.tokens.to(hidden.device)[:, 1:][counted])
         return -losses.sum(1, keepdim=True), counted.sum(1, keepdim=True)
+
+
+def _generator_strengths(strengths: Tensor) -> Tensor:
+    """The fine-tuned generator takes over from the base model as the strength rises to 1, whatever the label."""
+    return strengths.sum(1, keepdim=True).clamp(max=1)

@@ -9,13 +9,14 @@ from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.core.method import RULED_OUT, Method, ScoresSeam, ScoresState, Step, Trained, TrainingJob
-from tenor.core.model.head import head_shape
-from tenor.core.options import Number, Options, any_time
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.control.options import Number, Options, generation_option
+from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step
 from tenor.methods.baselines.words import within_text
+from tenor.models.head import head_shape
 
 _WORD = re.compile(r"\w+(?:['’]\w+)*")
-_MOST_TOKENS_A_WORD = 16
+_MAX_TOKENS_A_WORD = 16
 _NO_TOKEN = -1
 # Thirds do not quite add up to a full ban.
 _ROUNDING = 1e-6
@@ -37,7 +38,9 @@ def penalties(strengths: Tensor) -> Tensor:
 class NlcOptions(Options):
     token_budget: int = Field(2_000_000, ge=1, description="Most tokens to count words in, shared by the labels.")
     smoothing: Number = Field(1.0, gt=0, description="Added to each word's count, so that rare words need more proof.")
-    threshold: Number = any_time(0.25, "θ: ban words with this much mutual information, in nats, or more.", gt=0)
+    threshold: Number = generation_option(
+        0.25, "θ: ban words with this much mutual information, in nats, or more.", gt=0
+    )
 
 
 class Nlc(Method[NlcOptions]):
@@ -47,10 +50,10 @@ class Nlc(Method[NlcOptions]):
 
     def train(self, job: TrainingJob[NlcOptions]) -> Trained[NlcOptions]:
         written = [
-            _WORD.findall(" ".join(job.tokenizer.batch_decode([text.text for text in own], skip_special_tokens=True)))
-            for own in job.texts.values()
+            _WORD.findall(" ".join(job.tokenizer.batch_decode([text.text for text in texts], skip_special_tokens=True)))
+            for texts in job.texts.values()
         ]
-        counters = [Counter(map(str.lower, own)) for own in written]
+        counters = [Counter(map(str.lower, label_words)) for label_words in written]
         words = {word: index for index, word in enumerate(sorted(set().union(*counters)))}
         counts = torch.tensor([[float(counter[word]) for word in words] for counter in counters])
         # A word belongs to one label only, so that steering toward a label never bans its own words.
@@ -60,12 +63,12 @@ class Nlc(Method[NlcOptions]):
             for word in sorted(set().union(*written))
             for spelling in _spellings(job.tokenizer, word)
         }
-        padded = [[_NO_TOKEN] * (_MOST_TOKENS_A_WORD - len(tokens)) + list(tokens) for tokens in spellings]
-        own = list(spellings.values())
-        tokens = torch.tensor(padded, dtype=torch.int32).view(-1, _MOST_TOKENS_A_WORD)
-        return Trained({"tokens": tokens, "information": information[own], "labels": labels[own]}, job.options)
+        padded = [[_NO_TOKEN] * (_MAX_TOKENS_A_WORD - len(tokens)) + list(tokens) for tokens in spellings]
+        spelled = list(spellings.values())
+        tokens = torch.tensor(padded, dtype=torch.int32).view(-1, _MAX_TOKENS_A_WORD)
+        return Trained({"tokens": tokens, "information": information[spelled], "labels": labels[spelled]}, job.options)
 
-    def bind(self, trained: Trained[NlcOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
+    def bind(self, trained: Trained[NlcOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
         return _Bans(trained.weights, trained.options.threshold, head_shape(model)[0])
 
 
@@ -73,11 +76,11 @@ def _spellings(tokenizer: PreTrainedTokenizerBase, word: str) -> Iterator[tuple[
     """As it was written, in lower case and with a capital; after a space, and at the start of a line."""
     for form in dict.fromkeys((word, word.lower(), word.capitalize())):
         for before in " \n":
-            if 0 < len(tokens := within_text(tokenizer, form, before)) <= _MOST_TOKENS_A_WORD:
+            if 0 < len(tokens := within_text(tokenizer, form, before)) <= _MAX_TOKENS_A_WORD:
                 yield tuple(tokens)
 
 
-class _Bans(ScoresSeam):
+class _Bans(LogitsIntervention, LogitsState):
     """A word of several tokens is stopped at its last, so that other words may still begin as it does."""
 
     def __init__(self, weights: Mapping[str, Tensor], threshold: float, vocabulary: int) -> None:
@@ -89,28 +92,20 @@ class _Bans(ScoresSeam):
             if last < vocabulary:
                 self.endings.setdefault(tuple(opening), {})[last] = label
         whole = self.endings.pop((), {})
-        self.whole_words, self.their_labels = (
-            torch.tensor(list(own), dtype=torch.long) for own in (whole, whole.values())
-        )
+        self.whole_words = torch.tensor(list(whole), dtype=torch.long)
+        self.their_labels = torch.tensor(list(whole.values()), dtype=torch.long)
 
-    def start(self, strengths: Tensor) -> ScoresState:
-        return _BannedRows(self, penalties(strengths))
-
-
-class _BannedRows(ScoresState):
-    def __init__(self, seam: _Bans, by_label: Tensor) -> None:
-        self._seam, self._by_label = seam, by_label
+    def start(self, strengths: Tensor) -> LogitsState:
+        return self
 
     def shift(self, step: Step) -> Tensor:
+        by_label = penalties(step.strengths[self])
         shift = torch.zeros(step.log_probs.shape)
-        shift[:, self._seam.whole_words] = self._by_label[:, self._seam.their_labels]
-        recent = step.tokens.masked_fill(step.mask == 0, _NO_TOKEN)[:, 1 - _MOST_TOKENS_A_WORD :].tolist()
+        shift[:, self.whole_words] = by_label[:, self.their_labels]
+        recent = step.tokens.masked_fill(step.mask == 0, _NO_TOKEN)[:, 1 - _MAX_TOKENS_A_WORD :].tolist()
         for row, tokens in enumerate(recent):
             for start in range(len(tokens)):
-                if endings := self._seam.endings.get(tuple(tokens[start:])):
+                if endings := self.endings.get(tuple(tokens[start:])):
                     last = list(endings)
-                    shift[row, last] = shift[row, last].minimum(self._by_label[row, list(endings.values())])
+                    shift[row, last] = shift[row, last].minimum(by_label[row, list(endings.values())])
         return shift.to(step.log_probs.device)
-
-    def select(self, rows: Tensor) -> None:
-        self._by_label = self._by_label[rows.cpu()]

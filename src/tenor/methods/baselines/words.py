@@ -6,14 +6,14 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field
 from transformers import PreTrainedTokenizerBase
 
-from tenor.core.errors import TenorError, listed
-from tenor.core.files.word_lists import read_word_lists, split_words
-from tenor.core.labels import normal_label
-from tenor.core.model.encoding import plain_tokens
-from tenor.core.options import Options, off_is_none
+from tenor.control.options import Options, off_is_none
+from tenor.data.labels import normal_label
+from tenor.data.word_lists import read_word_lists, split_words
+from tenor.models.encoding import plain_tokens
+from tenor.runtime.errors import TenorError, listed
 
 _THE_DATA = "data"
-MOST_WORDS = 10_000
+MAX_WORDS = 10_000
 
 
 class WordOptions(Options):
@@ -23,26 +23,26 @@ class WordOptions(Options):
         "labelled rows are themselves the words.",
     )
 
-    def fitted_to(self, texts: Mapping[str, Sequence[str]]) -> Self:
+    def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
         """The lists are stored, so that a control never depends on their file."""
         if self.words is None:
             return self
         source = texts if self.words == _THE_DATA else self.words
         lists: dict[str, list[str]] = {}
-        for label, own in (read_word_lists(source) if isinstance(source, str) else source).items():
-            lists.setdefault(normal_label(label), []).extend(split_words([own] if isinstance(own, str) else own))
-        if {label for label, own in lists.items() if own} != set(texts):
+        for label, words in (read_word_lists(source) if isinstance(source, str) else source).items():
+            lists.setdefault(normal_label(label), []).extend(split_words([words] if isinstance(words, str) else words))
+        if {label for label, words in lists.items() if words} != set(texts):
             raise TenorError(
-                f"There are words for {listed(label for label, own in lists.items() if own)}, but the data's labels "
+                f"There are words for {listed(label for label in lists if lists[label])}, but the data's labels "
                 f"are {listed(texts)}. Give a list for each label, or train on the lists alone with words={_THE_DATA}."
             )
-        if max(map(len, lists.values())) > MOST_WORDS:
-            raise TenorError(f"A label has more than {MOST_WORDS:,} words, which is the limit. Shorten its list.")
+        if max(map(len, lists.values())) > MAX_WORDS:
+            raise TenorError(f"A label has more than {MAX_WORDS:,} words, which is the limit. Shorten its list.")
         return self.model_copy(update={"words": {label: list(dict.fromkeys(lists[label])) for label in texts}})
 
     @property
     def word_lists(self) -> dict[str, list[str]]:
-        return {str(label): list(own) for label, own in self.words.items()} if isinstance(self.words, dict) else {}
+        return {str(label): list(words) for label, words in self.words.items()} if isinstance(self.words, dict) else {}
 
     @property
     def needs_many_rows(self) -> bool:
@@ -64,10 +64,10 @@ def spell_lists(tokenizer: PreTrainedTokenizerBase, lists: Mapping[str, Sequence
         tokens = within_text(tokenizer, word)
         return tokens[1:] if tokens[:1] == space and len(tokens) > 1 else tokens
 
-    return [{word: spell(word) for word in own} for own in lists.values()]
+    return [{word: spell(word) for word in words} for words in lists.values()]
 
 
 def of_several_tokens(spelled: Sequence[Mapping[str, Sequence[int]]], fate: str) -> list[str]:
     """A warning that names such words and says their `fate`, if there are any."""
-    long = list(dict.fromkeys(word for own in spelled for word, tokens in own.items() if len(tokens) > 1))
+    long = list(dict.fromkeys(word for words in spelled for word, tokens in words.items() if len(tokens) > 1))
     return [f"Words that take several tokens {fate}: {listed(long, 100)}."] if long else []

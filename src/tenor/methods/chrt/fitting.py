@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from tenor.core.console import Advance, progress
-from tenor.core.optimiser import Optimiser
 from tenor.methods.chrt.equations import contrast_pair, contrastive_loss, joint_loss, preservation_loss
 from tenor.methods.chrt.options import ChrtOptions
 from tenor.methods.chrt.states import States
 from tenor.methods.chrt.transformation import Transformation
+from tenor.runtime.optimiser import Optimiser
+from tenor.runtime.progress import Advance, progress
 
 _STATES_A_STEP = 256
 _STATES_FOR_STATISTICS = 8192
@@ -24,8 +24,8 @@ def fit_transformations(states: States, options: ChrtOptions, device: torch.devi
 
 
 def _fit(states: States, label: int, sample: Tensor, options: ChrtOptions, advance: Advance) -> Transformation:
-    count, width = states.base.shape
-    transformation = Transformation(width, options.blocks, options.kappa, options.dropout).to(sample.device)
+    count, hidden_size = states.base.shape
+    transformation = Transformation(hidden_size, options.blocks, options.kappa, options.dropout).to(sample.device)
     transformation.mean.copy_(sample.mean(0))
     transformation.deviation.copy_(sample.std(0, correction=0).clamp(min=1e-3))
     steps = options.epochs * math.ceil(count / _STATES_A_STEP)

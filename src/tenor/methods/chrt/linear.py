@@ -6,28 +6,29 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.errors import TenorError
-from tenor.core.method import HiddenSeam, Method, Trained, TrainingJob
-from tenor.core.model.head import head_shape
-from tenor.core.model.products import linear
+from tenor.control.method import Trained, TrainingJob
+from tenor.interventions.protocols import HeadIntervention
 from tenor.methods.chrt.equations import contrast_pair
 from tenor.methods.chrt.options import LinearOptions
-from tenor.methods.chrt.recipe import Additions, calibrate, unscaled_words
+from tenor.methods.chrt.recipe import Additions, RecipeMethod, calibrate, unscaled_words
 from tenor.methods.chrt.states import States, guided_states
-from tenor.methods.descent import within_budget
-from tenor.methods.guiders import settle
-from tenor.methods.tuning import MISMATCH
+from tenor.methods.common.guiders import resolve_auto
+from tenor.methods.common.train_loop import within_budget
+from tenor.methods.common.tuning import MISMATCH
+from tenor.models.head import head_shape
+from tenor.models.onednn import linear
+from tenor.runtime.errors import TenorError
 
 _STATES_AT_A_TIME = 4096
 
 
-class Linear(Method[LinearOptions]):
+class Linear(RecipeMethod[LinearOptions]):
     summary = "CHRT as one matrix, which `tenor export` folds into the model for vLLM, llama.cpp and the like."
     options = LinearOptions
 
     def train(self, job: TrainingJob[LinearOptions]) -> Trained[LinearOptions]:
         model, texts = job.model, within_budget(job.texts, job.options.token_budget)
-        options = settle(job.options, model, texts)
+        options = resolve_auto(job.options, model, texts)
         states = guided_states(job, texts, options)
         solution = ridge_regression(_pairs(states), options.ridge)
         matrices, unit = torch.stack(solution[:, :-1].chunk(len(texts), 1)), solution[:, -1].clone()
@@ -36,22 +37,22 @@ class Linear(Method[LinearOptions]):
         weights = {"matrices": torch.tensor(scales).view(-1, 1, 1) * matrices, "unit": unit}
         return Trained(weights | additions.weights(), options)
 
-    def bind(self, trained: Trained[LinearOptions], labels: Sequence[str], model: PreTrainedModel) -> HiddenSeam:
-        weights, width = trained.weights, head_shape(model)[1]
-        offsets, gains = Additions.restored(weights, len(labels), width).affine(trained.options)
+    def bind(self, trained: Trained[LinearOptions], labels: Sequence[str], model: PreTrainedModel) -> HeadIntervention:
+        weights, hidden_size = trained.weights, head_shape(model)[1]
+        offsets, gains = Additions.restored(weights, len(labels), hidden_size).affine(trained.options)
         if not {"matrices", "unit"} <= weights.keys():
             raise TenorError(MISMATCH)
         # h·unit is near 1 for every h, which lets a matrix stand in for a fixed offset.
         return _Matrices(
             [
-                matrix + torch.outer(weights["unit"], offset) + gain * torch.eye(width)
+                matrix + torch.outer(weights["unit"], offset) + gain * torch.eye(hidden_size)
                 for matrix, offset, gain in zip(weights["matrices"], offsets, gains, strict=True)
             ]
         )
 
 
 def ridge_regression(pairs: Iterable[tuple[Tensor, Tensor]], ridge: float) -> Tensor:
-    """The M [width, outputs] that minimises mean ‖hM − y‖² + ridge·Σᵢ var(hᵢ)‖Mᵢ‖², over batches of (h, y)."""
+    """The M [hidden_size, outputs] that minimises mean ‖hM − y‖² + ridge·Σᵢ var(hᵢ)‖Mᵢ‖², over batches of (h, y)."""
     gram = cross = total = torch.zeros((), dtype=torch.float64)
     count = 0
     for hidden, targets in pairs:
@@ -70,7 +71,7 @@ def _pairs(states: States) -> Iterable[tuple[Tensor, Tensor]]:
         yield states.base[places], torch.cat([*differences, torch.ones(len(guided), 1)], 1)
 
 
-class _Matrices(HiddenSeam):
+class _Matrices(HeadIntervention):
     def __init__(self, matrices: list[Tensor]) -> None:
         self._matrices = matrices
 

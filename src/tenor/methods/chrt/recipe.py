@@ -1,34 +1,68 @@
-"""What Tenor adds to τ, in both its forms: the word direction, focus, sharpness, and the scale of strength 1."""
+"""What Tenor adds to τ in both its forms: the word direction, focus, sharpness, the guard and strength 1's scale."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.errors import TenorError
-from tenor.core.model.encoding import Encoded
-from tenor.core.model.head import Head
-from tenor.methods.calibration import gentle_labels, likeliest, scale_for_divergence
-from tenor.methods.chrt.options import RecipeOptions
+from tenor.control.manifest import GenerationDefaults
+from tenor.control.method import Method
+from tenor.control.options import GuardSetting
+from tenor.data.examples import Example
+from tenor.methods.chrt.options import GUARD, RecipeOptions
+from tenor.methods.chrt.packing import pack
 from tenor.methods.chrt.states import States
 from tenor.methods.chrt.words import word_directions
-from tenor.methods.descent import within_budget
-from tenor.methods.tuning import MISMATCH
+from tenor.methods.common.calibration import likeliest, scale_for_divergence
+from tenor.methods.common.train_loop import within_budget
+from tenor.methods.common.tuning import MISMATCH
+from tenor.models.encoding import Encoded
+from tenor.models.head import Head
+from tenor.runtime.errors import TenorError
 
 Shifts = Callable[[Tensor], Iterable[Tensor]]
 # A gentle label keeps these shares. Its words are its texts' subject, and it costs little fluency to be won back.
 _GENTLE_WORDS, _GENTLE_FOCUS = 1 / 3, 1 / 2
+# A label is gentle if it needs this many times the scale of the label that needs least.
+_GENTLE_SCALE_RATIO = 1.75
+# A packed control writes fewer stray symbols, so it stays fluent under a looser guard.
+_PACKED_GUARD = 400
+_REPETITION_PENALTY = 1.2
+
+RecipeOptionsT = TypeVar("RecipeOptionsT", bound=RecipeOptions)
+
+
+class RecipeMethod(Method[RecipeOptionsT]):
+    """What `chrt` and `linear` ask of training and of generation."""
+
+    def generation_defaults(self, options: RecipeOptionsT, labels: Iterable[str]) -> GenerationDefaults:
+        defaults = super().generation_defaults(options, labels)
+        # Focus and sharpness cause loops. A chat is spared, since its prompt holds the token that ends a reply.
+        if (options.focus or options.sharpness) and not options.chat:
+            defaults.repetition_penalty = _REPETITION_PENALTY
+        return defaults
+
+    def budget_option(self, options: RecipeOptionsT) -> str:
+        return "word_tokens" if int(options.word_tokens) > options.token_budget else "token_budget"
+
+    def encode_rows(
+        self, rows: Iterable[Example], encode: Callable[[Example], Encoded], options: RecipeOptionsT
+    ) -> Iterator[tuple[Encoded, int]]:
+        if options.packing:
+            return pack(rows, encode, int(options.packing))
+        return super().encode_rows(rows, encode, options)
 
 
 @dataclass(frozen=True)
 class Additions:
     """A label's shift is s·(τ(h) − h) + words + focus·(h − centre) + sharpness·h."""
 
-    # [labels, width]
+    # [labels, hidden_size]
     words: Tensor
-    # The mean state of general text [width]. What h has beyond it is what the context calls for.
+    # The mean state of general text [hidden_size]. What h has beyond it is what the context calls for.
     centre: Tensor
     # [labels]: 1 for a gentle label, and otherwise 0.
     gentle: Tensor
@@ -37,13 +71,13 @@ class Additions:
         return {f"additions.{name}": tensor.cpu().contiguous() for name, tensor in vars(self).items()}
 
     def affine(self, options: RecipeOptions) -> tuple[Tensor, list[float]]:
-        """Each label's offset [labels, width], and the factor by which it adds h."""
+        """Each label's offset [labels, hidden_size], and the factor by which it adds h."""
         focus = options.focus * torch.where(self.gentle > 0, _GENTLE_FOCUS, 1)
         return self.words - focus[:, None] * self.centre, (focus + options.sharpness * (1 - self.gentle)).tolist()
 
     @classmethod
-    def restored(cls, weights: Mapping[str, Tensor], labels: int, width: int) -> "Additions":
-        shapes = {"words": (labels, width), "centre": (width,), "gentle": (labels,)}
+    def restored(cls, weights: Mapping[str, Tensor], labels: int, hidden_size: int) -> "Additions":
+        shapes = {"words": (labels, hidden_size), "centre": (hidden_size,), "gentle": (labels,)}
         found = {name: weights.get(f"additions.{name}") for name in shapes}
         if any(tensor is None or tensor.shape != shapes[name] for name, tensor in found.items()):
             raise TenorError(MISMATCH)
@@ -56,38 +90,58 @@ def calibrate(
 ) -> tuple[list[float], Additions]:
     """Each label's s, and the additions. `shifts_of` gives each label's τ(h) − h."""
     centre = states.general.mean(0)
-    if not isinstance(nats := options.divergence, float):
+    if not isinstance(kl := options.divergence, float):
         return [1.0] * len(words), Additions(words, centre, torch.zeros(len(words)))
-    labelled, general = (_Gauge(model, hidden, nats) for hidden in (states.labelled, states.general))
-    gentle = gentle_labels(labelled.needed(labelled.effects(shifts_of(labelled.hidden))))
+    labelled, general = (_Gauge(model, hidden, kl) for hidden in (states.labelled, states.general))
+    gentle = _gentle_labels(labelled.needed(labelled.effects(shifts_of(labelled.hidden))))
     # Brought near the states' own size first, or its effect could vanish in half precision.
     words = words * (0.1 * states.general.std(0, correction=0).norm() / words.norm().clamp(min=1e-12))
     of_shifts, of_words = general.effects(shifts_of(general.hidden)), general.effects(words)
     weight = options.word_weight * min(general.needed(of_words)) / min(general.needed(of_shifts))
     needed = general.needed(of_shifts + weight * of_words)
-    scales = [min(needed) if spared else own for own, spared in zip(needed, gentle, strict=True)]
+    scales = [min(needed) if is_gentle else scale for scale, is_gentle in zip(needed, gentle, strict=True)]
     word_scales = weight * torch.tensor(scales) * torch.where(torch.tensor(gentle), _GENTLE_WORDS, 1)
     return scales, Additions(word_scales[:, None] * words, centre, torch.tensor(gentle).float())
 
 
-class _Gauge:
-    """Measures what shifts do to the likeliest tokens after `hidden` [places, width]."""
+def _gentle_labels(needed: list[float]) -> list[bool]:
+    """Whether each label is left gentle, from the scale `needed` to reach the divergence on the labelled text.
 
-    def __init__(self, model: PreTrainedModel, hidden: Tensor, nats: float) -> None:
-        self.hidden, self._head, self._dtype, self._nats = hidden.to(model.device), Head(model), model.dtype, nats
+    A label that is mostly the absence of another, as nontoxic is, works by lowering tokens that were unlikely already.
+    That barely moves the distribution, and scaling it until it does amplifies only the subject matter of its texts.
+    """
+    return [scale > _GENTLE_SCALE_RATIO * min(needed) for scale in needed]
+
+
+def resolve_guard(options: RecipeOptions, labels: Sequence[str], gentle: Sequence[bool]) -> GuardSetting:
+    """The guard that a `chrt` control stores, unless the user set one."""
+    if "guard" in options.model_fields_set:
+        return options.guard
+    guard = _PACKED_GUARD if options.packing else GUARD
+    if not any(gentle):
+        return guard
+    # A gentle label promotes no odd token, so a guard would cost it variety for nothing.
+    return {label: None if is_gentle else guard for label, is_gentle in zip(labels, gentle, strict=True)}
+
+
+class _Gauge:
+    """Measures what shifts do to the likeliest tokens after `hidden` [places, hidden_size]."""
+
+    def __init__(self, model: PreTrainedModel, hidden: Tensor, kl: float) -> None:
+        self.hidden, self._head, self._dtype, self._kl = hidden.to(model.device), Head(model), model.dtype, kl
         self._logits, self._tokens = likeliest(self._head, self.hidden.to(model.dtype))
 
     def effects(self, shifts: Iterable[Tensor]) -> Tensor:
         """Each shift's change to the logits [labels, places, tokens]."""
         shifted = ((self.hidden + shift.to(self.hidden.device)).to(self._dtype) for shift in shifts)
-        return torch.stack([self._head.own_tokens(own, self._tokens) - self._logits for own in shifted])
+        return torch.stack([self._head.logits_of(hidden, self._tokens) - self._logits for hidden in shifted])
 
     def needed(self, effects: Tensor) -> list[float]:
         """The scale at which each reaches the divergence."""
-        return [scale_for_divergence(self._logits, own, self._nats) for own in effects]
+        return [scale_for_divergence(self._logits, effect, self._kl) for effect in effects]
 
 
 def unscaled_words(model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]], options: RecipeOptions) -> Tensor:
     if not options.word_weight:
-        return torch.zeros(len(texts), Head(model).width)
+        return torch.zeros(len(texts), Head(model).hidden_size)
     return word_directions(model, within_budget(texts, int(options.word_tokens)))

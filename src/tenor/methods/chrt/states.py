@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.console import Advance, progress
-from tenor.core.method import TrainingJob
-from tenor.core.model.encoding import Encoded
-from tenor.core.model.head import head_shape
-from tenor.core.model.reading import read_states
-from tenor.methods.calibration import PLACES
+from tenor.control.method import TrainingJob
 from tenor.methods.chrt.options import RecipeOptions
-from tenor.methods.descent import sample_texts, token_count
-from tenor.methods.guiders import GuiderOptions, train_guider
-from tenor.methods.own_text import own_texts
+from tenor.methods.common.calibration import PLACES
+from tenor.methods.common.guiders import GuiderOptions, train_guider
+from tenor.methods.common.own_text import sample_own_text
+from tenor.methods.common.reading import read_states
+from tenor.methods.common.train_loop import sample_texts, token_count
+from tenor.models.encoding import Encoded
+from tenor.models.head import head_shape
+from tenor.runtime.progress import Advance, progress
 
-MOST_BYTES_IN_MEMORY = 1 << 30
+MAX_BYTES_IN_MEMORY = 1 << 30
 # Training on a token takes about this many times as long as reading it. It only weights the progress bar.
 _TRAINING_COST = 4
 # One of the model's own samples in this many is held out for calibration.
@@ -32,7 +32,7 @@ _HELD_OUT_ONE_IN = 7
 
 @dataclass(frozen=True)
 class States:
-    """Each is [states, width]: the base model's, and every guider's at the same places."""
+    """Each is [states, hidden_size]: the base model's, and every guider's at the same places."""
 
     base: Tensor
     guiders: Sequence[Tensor]
@@ -41,16 +41,16 @@ class States:
     labelled: Tensor
 
     def guided(self, places: Tensor | slice) -> Tensor:
-        """[places, labels, width]"""
-        return torch.stack([own[places] for own in self.guiders], 1)
+        """[places, labels, hidden_size]"""
+        return torch.stack([states[places] for states in self.guiders], 1)
 
 
 def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]], options: RecipeOptions) -> States:
     """Train a guider on each label's `texts`, one at a time, and keep nothing of it but its states."""
-    model, own = job.model, _own_texts(job, min(options.own_tokens, token_count(texts)), bool(options.chat))
+    model, sampled = job.model, _sampled_texts(job, min(options.own_tokens, token_count(texts)), bool(options.chat))
     sample = sample_texts(texts, options.state_tokens)
-    held_out = own[::_HELD_OUT_ONE_IN]
-    sample = sample + [text for place, text in enumerate(own) if place % _HELD_OUT_ONE_IN]
+    held_out = sampled[::_HELD_OUT_ONE_IN]
+    sample = sample + [text for place, text in enumerate(sampled) if place % _HELD_OUT_ONE_IN]
     # τ's own options are left out, so that controls which differ only in those can share a `work_dir`.
     inputs = list(texts.items()), sample, options.model_dump(include=set(GuiderOptions.model_fields) - {"guard"})
     work = _TRAINING_COST * options.guider_epochs * token_count(texts) + (1 + len(texts)) * sum(map(len, sample))
@@ -62,30 +62,30 @@ def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]],
 
         def of_base() -> dict[str, Tensor]:
             few = {"labelled": sample_texts(texts, PLACES)} | ({"general": held_out} if held_out else {})
-            found = {name: _read(model, own, lambda _: None) for name, own in few.items()}
+            found = {name: _read(model, some, lambda _: None) for name, some in few.items()}
             found = {name: states[torch.randperm(len(states))[:PLACES]] for name, states in found.items()}
             return found | {"states": _read(model, sample, advance)}
 
         guiders = [
-            job.stages.train(f"guider-{index}", inputs, partial(of_guider, label))["states"]
+            job.checkpoints.train(f"guider-{index}", inputs, partial(of_guider, label))["states"]
             for index, label in enumerate(texts)
         ]
-        base = job.stages.train("base", [inputs, held_out], of_base)
+        base = job.checkpoints.train("base", [inputs, held_out], of_base)
     return States(base["states"], guiders, base.get("general", base["labelled"]), base["labelled"])
 
 
-def _own_texts(job: TrainingJob[Any], most: int, chat: bool) -> list[Encoded]:
+def _sampled_texts(job: TrainingJob[Any], most: int, chat: bool) -> list[Encoded]:
     if not most:
         return []
 
     def sample() -> dict[str, Tensor]:
-        texts = own_texts(job.model, job.tokenizer, chat, most)
+        texts = sample_own_text(job.model, job.tokenizer, chat, most)
         return {
             "tokens": torch.tensor([token for text in texts for token in text.context + text.text]),
             "lengths": torch.tensor([[len(text.context), len(text.text)] for text in texts]),
         }
 
-    kept = job.stages.train("own-text", [chat, job.tokenizer.chat_template, most], sample)
+    kept = job.checkpoints.train("own-text", [chat, job.tokenizer.chat_template, most], sample)
     tokens = iter(kept["tokens"].tolist())
     return [
         Encoded(list(islice(tokens, first)), list(islice(tokens, rest))) for first, rest in kept["lengths"].tolist()
@@ -93,7 +93,7 @@ def _own_texts(job: TrainingJob[Any], most: int, chat: bool) -> list[Encoded]:
 
 
 def _allocate(*shape: int) -> Tensor:
-    if 4 * np.prod(shape) <= MOST_BYTES_IN_MEMORY:
+    if 4 * np.prod(shape) <= MAX_BYTES_IN_MEMORY:
         return torch.empty(shape, dtype=torch.float32)
     # The file has no name, so even a kill leaves nothing behind. The mapping outlives the handle.
     with TemporaryFile() as file:

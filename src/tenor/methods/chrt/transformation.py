@@ -15,15 +15,17 @@ class Transformation(nn.Module):
     # Multiplies τ(h) − h so that strength 1 is the recommended setting.
     scale: Tensor
 
-    def __init__(self, width: int, blocks: int, kappa: float, dropout: float) -> None:
+    def __init__(self, hidden_size: int, blocks: int, kappa: float, dropout: float) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("deviation", torch.ones(width))
+        self.register_buffer("mean", torch.zeros(hidden_size))
+        self.register_buffer("deviation", torch.ones(hidden_size))
         self.register_buffer("scale", torch.ones(()))
-        self.blocks = nn.ModuleList(_block(width, max(1, round(kappa * width)), dropout) for _ in range(blocks))
+        self.blocks = nn.ModuleList(
+            _block(hidden_size, max(1, round(kappa * hidden_size)), dropout) for _ in range(blocks)
+        )
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """τ(h), for `hidden` [..., width]."""
+        """τ(h), for `hidden` [..., hidden_size]."""
         for block in self.blocks:
             hidden = hidden + block((hidden - self.mean) / self.deviation)
         return hidden
@@ -32,8 +34,8 @@ class Transformation(nn.Module):
         return self.scale * (self(hidden) - hidden)
 
 
-def _block(width: int, inner_width: int, dropout: float) -> nn.Sequential:
-    last = nn.Linear(inner_width, width)
+def _block(hidden_size: int, inner_width: int, dropout: float) -> nn.Sequential:
+    last = nn.Linear(inner_width, hidden_size)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
-    return nn.Sequential(nn.Linear(width, inner_width), nn.Dropout(dropout), nn.ReLU(), last)
+    return nn.Sequential(nn.Linear(hidden_size, inner_width), nn.Dropout(dropout), nn.ReLU(), last)

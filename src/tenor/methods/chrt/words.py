@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tenor.core.model.encoding import Encoded
-from tenor.core.model.head import Head
 from tenor.methods.chrt.equations import contrast_pair
+from tenor.models.encoding import Encoded
+from tenor.models.head import Head
 
 # Heavy, since a direction that merely separates the labels also promotes rare words that happen to lie along it.
 _PENALTY = 0.2
@@ -20,9 +20,9 @@ _ITERATIONS = 60
 
 
 def word_directions(model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]]) -> Tensor:
-    """[labels, width]. Added to h, a label's raises each token's logit by its evidence for that label."""
-    features = _bags(model, [text for own in texts.values() for text in own])
-    sizes = torch.tensor([len(own) for own in texts.values()])
+    """[labels, hidden_size]. Added to h, a label's raises each token's logit by its evidence for that label."""
+    features = _bags(model, [text for label_texts in texts.values() for text in label_texts])
+    sizes = torch.tensor([len(label_texts) for label_texts in texts.values()])
     truth = torch.arange(len(texts)).repeat_interleave(sizes)
     weight, bias = torch.zeros(len(texts), features.shape[1]), torch.zeros(len(texts))
     search = torch.optim.LBFGS(
@@ -41,7 +41,7 @@ def word_directions(model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded
 
 @torch.no_grad()
 def _bags(model: PreTrainedModel, texts: Sequence[Encoded]) -> Tensor:
-    """Each text's centred rows of the head, summed [texts, width], at a scale that does not depend on its length."""
+    """Each text's centred rows of the head, summed [texts, hidden_size], at one scale for texts of any length."""
     used, places, counts = torch.tensor([token for text in texts for token in text.text]).unique(
         return_inverse=True, return_counts=True
     )

@@ -7,23 +7,24 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.errors import TenorError
-from tenor.core.method import RetrievalMethod, ScoresSeam, Trained, TrainingJob
-from tenor.core.model.encoding import Encoded
-from tenor.core.parts import digest
-from tenor.core.stages import Stages
-from tenor.methods.discriminator import (
+from tenor.control.method import RetrievalMethod, Trained, TrainingJob
+from tenor.interventions.protocols import LogitsIntervention
+from tenor.methods.common.discriminator import (
     DiscriminatorOptions,
     measure_standardiser,
+    resolve_discriminator_auto,
     restore_discriminator,
-    settle_discriminator,
     train_discriminator,
 )
+from tenor.methods.grace.intervention import GraceIntervention
 from tenor.methods.grace.options import GraceOptions
 from tenor.methods.grace.repository import Repository, grow
 from tenor.methods.grace.retriever import Retriever, restore_encoders, scarcity_warnings
-from tenor.methods.grace.seam import GraceSeam
 from tenor.methods.grace.shards import passages_of
+from tenor.models.encoding import Encoded
+from tenor.runtime.checkpoints import CheckpointStore
+from tenor.runtime.errors import TenorError
+from tenor.runtime.tensor_files import digest
 
 
 class Grace(RetrievalMethod[GraceOptions]):
@@ -35,7 +36,7 @@ class Grace(RetrievalMethod[GraceOptions]):
     checked_tokens = 12
 
     def train(self, job: TrainingJob[GraceOptions]) -> Trained[GraceOptions]:
-        options = settle_discriminator(job.options, job.model, job.texts)
+        options = resolve_discriminator_auto(job.options, job.model, job.texts)
         _check_size(sum(len(passage.text) for passage in job.corpus), options)
 
         def train() -> dict[str, Tensor]:
@@ -47,22 +48,26 @@ class Grace(RetrievalMethod[GraceOptions]):
             list(job.texts.values()),
             options.model_dump(include={*DiscriminatorOptions.model_fields} - {"guard"}),
         ]
-        weights = job.stages.train("discriminator", inputs, train)
+        weights = job.checkpoints.train("discriminator", inputs, train)
         trained = Trained({name: tensor.clone() for name, tensor in weights.items()}, options)
-        return self.add_corpus(trained, job.model, job.corpus, job.stages)
+        return self.add_corpus(trained, job.model, job.corpus, job.checkpoints)
 
-    def bind(self, trained: Trained[GraceOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
+    def bind(self, trained: Trained[GraceOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
         _check_size(len(Repository(trained.parts)), trained.options)
-        return GraceSeam(Retriever(trained, labels, model))
+        return GraceIntervention(Retriever(trained, labels, model))
 
     def stored_corpus(self, trained: Trained[GraceOptions]) -> Iterable[Encoded]:
         return (passage for shard in Repository(trained.parts).shards for passage in passages_of(shard))
 
     def add_corpus(
-        self, trained: Trained[GraceOptions], model: PreTrainedModel, corpus: list[Encoded], stages: Stages
+        self,
+        trained: Trained[GraceOptions],
+        model: PreTrainedModel,
+        corpus: list[Encoded],
+        checkpoints: CheckpointStore,
     ) -> Trained[GraceOptions]:
         encoders, checksum = restore_encoders(trained, model), digest(trained.weights)
-        return replace(trained, parts=grow(trained.parts, corpus, encoders, checksum, trained.options, stages))
+        return replace(trained, parts=grow(trained.parts, corpus, encoders, checksum, trained.options, checkpoints))
 
     def corpus_warnings(self, trained: Trained[GraceOptions], labels: Sequence[str]) -> list[str]:
         return list(scarcity_warnings(Repository(trained.parts), labels, trained.options.threshold).values())

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tenor.core.method import RULED_OUT
+from tenor.interventions.protocols import RULED_OUT
 
 # At 1 the model would have no say at all.
-MOST_LAMBDA = 0.95
+MAX_LAMBDA = 0.95
 
 
 def confident_labels(attributes: Tensor, threshold: float) -> Tensor:

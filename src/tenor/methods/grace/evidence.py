@@ -23,8 +23,14 @@ def evidence(
     tokenizer: PreTrainedTokenizerBase,
 ) -> dict[str, list[Any]]:
     """N-BOW, P-BOW, the two ends of ΔP, and the passage that does most for the chosen token and for each end."""
-    members = [(own, item) for own, items in zip(repositories, retrieval.items, strict=True) for item in items.tolist()]
-    next_tokens = torch.cat([own.next_tokens[items] for own, items in zip(repositories, retrieval.items, strict=True)])
+    members = [
+        (repository, item)
+        for repository, items in zip(repositories, retrieval.items, strict=True)
+        for item in items.tolist()
+    ]
+    next_tokens = torch.cat(
+        [repository.next_tokens[items] for repository, items in zip(repositories, retrieval.items, strict=True)]
+    )
     difference = retrieval.difference(vocabulary)
     raised, lowered = _highest(difference), [(word, -value) for word, value in _highest(-difference)]
 

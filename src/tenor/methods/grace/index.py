@@ -26,21 +26,21 @@ def unit(keys: Tensor) -> Tensor:
 
 
 def build_index(keys: Sequence[Tensor], earlier: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """An index of each shard's `keys` [items, width]. An `earlier` one is extended until it is outgrown."""
+    """An index of each shard's `keys` [items, hidden_size]. An `earlier` one is extended until it is outgrown."""
     import faiss
 
-    items, width = sum(map(len, keys)), keys[0].shape[1]
+    items, hidden_size = sum(map(len, keys)), keys[0].shape[1]
     if earlier and 2 * len(earlier["centroids"]) > list_count(items):
         index, codes = _restored(earlier), [earlier["codes"]]
     else:
-        index, codes = _untrained(width, list_count(items)), []
+        index, codes = _untrained(hidden_size, list_count(items)), []
         index.cp.niter = _ROUNDS
         stride = max(1, items // max(4096, _POINTS_A_LIST * index.nlist))
-        index.train(torch.cat([unit(own[::stride]) for own in keys]).numpy())
+        index.train(torch.cat([unit(shard_keys[::stride]) for shard_keys in keys]).numpy())
     skip = sum(map(len, codes))
-    for own in keys:
-        if (skip := skip - len(own)) < 0:
-            codes.append(torch.from_numpy(index.sa_encode(unit(own).numpy())))
+    for shard_keys in keys:
+        if (skip := skip - len(shard_keys)) < 0:
+            codes.append(torch.from_numpy(index.sa_encode(unit(shard_keys).numpy())))
     return {
         "centroids": torch.from_numpy(index.quantizer.reconstruct_n(0, index.nlist)),
         "codebook": torch.from_numpy(faiss.vector_to_array(index.pq.centroids)),
@@ -58,7 +58,7 @@ class Index:
         self._fast = faiss.IndexIVFPQFastScan(self._plain)
 
     def candidates(self, query: Tensor, count: int, probes: int) -> Tensor:
-        """About the `count` nearest items to a unit `query` [width]. It reads more lists if these hold too few."""
+        """About the `count` nearest items to a unit `query` [hidden_size]. Reads more lists if these hold too few."""
         import faiss
 
         while True:
@@ -70,11 +70,11 @@ class Index:
             probes *= 2
 
 
-def _untrained(width: int, lists: int) -> Any:
+def _untrained(hidden_size: int, lists: int) -> Any:
     import faiss
 
-    pieces = width // math.gcd(width, 4)
-    return faiss.index_factory(width, f"IVF{lists},PQ{pieces}x{_BITS}np", faiss.METRIC_INNER_PRODUCT)
+    pieces = hidden_size // math.gcd(hidden_size, 4)
+    return faiss.index_factory(hidden_size, f"IVF{lists},PQ{pieces}x{_BITS}np", faiss.METRIC_INNER_PRODUCT)
 
 
 def _restored(stored: Mapping[str, Tensor]) -> Any:

@@ -9,10 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tenor.core.console import note, progress
-from tenor.core.model.encoding import Encoded
-from tenor.core.parts import Part
-from tenor.core.stages import Stages
+from tenor.methods.common.tuning import under_prefix
 from tenor.methods.grace.index import Index, build_index, unit
 from tenor.methods.grace.options import GraceOptions
 from tenor.methods.grace.shards import (
@@ -27,7 +24,12 @@ from tenor.methods.grace.shards import (
     passages_of,
     quantised,
 )
-from tenor.methods.tuning import under_prefix
+from tenor.models.encoding import Encoded
+from tenor.runtime.checkpoints import CheckpointStore
+from tenor.runtime.distributed import num_processes
+from tenor.runtime.logging import logger
+from tenor.runtime.progress import progress
+from tenor.runtime.tensor_files import TensorFile
 
 _INDEX = "index"
 # The index's distances are rough, so it proposes this many items for each one wanted, and their keys decide.
@@ -36,13 +38,13 @@ _CANDIDATES_AN_ITEM = 3
 _COSINE_STEPS = 4096
 _QUERIES_A_PASS = 32
 # Controls that differ only in their options share their parts, and so their indexes.
-_OPEN_INDEXES: WeakKeyDictionary[Part, dict[Space, Index]] = WeakKeyDictionary()
+_OPEN_INDEXES: WeakKeyDictionary[TensorFile, dict[Space, Index]] = WeakKeyDictionary()
 
 
 class Repository:
     """Items are numbered through the shards in order. It lives on the CPU, wherever the model is."""
 
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, TensorFile]) -> None:
         self.parts = [part for name, part in parts.items() if name != _INDEX]
         self.shards: list[Shard] = [part.tensors for part in self.parts]
         self._index = parts.get(_INDEX)
@@ -62,7 +64,7 @@ class Repository:
         return torch.tensor([token for shard in self.shards for each in passages_of(shard) for token in each.text])
 
     def search(self, space: Space, queries: Tensor, count: int, probes: int) -> list[Tensor]:
-        """For each standardised query [rows, width], its `count` nearest items by cosine, in rising order of number."""
+        """The `count` nearest items by cosine to each standardised query [rows, hidden_size], in order of number."""
         queries = unit(queries.cpu())
         if self._index is None:
             everything = torch.arange(len(self))
@@ -83,7 +85,9 @@ class Repository:
         numbers = items.numpy()
         groups = np.split(numbers, np.searchsorted(numbers, self._starts[1:-1]))
         pieces = zip(self.shards, groups, self._starts, strict=False)
-        return torch.from_numpy(np.concatenate([shard[name].numpy()[own - start] for shard, own, start in pieces]))
+        return torch.from_numpy(
+            np.concatenate([shard[name].numpy()[members - start] for shard, members, start in pieces])
+        )
 
     def standard_states(self, space: Space, items: Tensor) -> Tensor:
         return unit(self.gather(f"{space}.keys", items)) * self.gather(f"{space}.norms", items)[:, None]
@@ -99,8 +103,10 @@ class Repository:
         return tokens[end - int(lengths[passage]) : item].tolist(), tokens[item:end].tolist()
 
     def _all_cosines(self, space: Space, queries: Tensor) -> Tensor:
-        own = (queries @ shard[f"{space}.keys"].T / shard[f"{space}.norms"].clamp(min=1e-12) for shard in self.shards)
-        return torch.cat(list(own), 1)
+        by_shard = (
+            queries @ shard[f"{space}.keys"].T / shard[f"{space}.norms"].clamp(min=1e-12) for shard in self.shards
+        )
+        return torch.cat(list(by_shard), 1)
 
 
 def _nearest(items: Tensor, cosines: Tensor, count: int) -> Tensor:
@@ -109,49 +115,55 @@ def _nearest(items: Tensor, cosines: Tensor, count: int) -> Tensor:
 
 
 def grow(
-    parts: Mapping[str, Part],
+    parts: Mapping[str, TensorFile],
     corpus: Sequence[Encoded],
     encoders: Encoders,
     encoders_checksum: str,
     options: GraceOptions,
-    stages: Stages,
-) -> dict[str, Part]:
+    checkpoints: CheckpointStore,
+) -> dict[str, TensorFile]:
     """The repository's `parts`, with a shard at a time added for `corpus`."""
     shards = (earlier := Repository(parts)).parts
     new_items = sum(len(passage.text) for passage in corpus)
     is_large = new_items + len(earlier) > options.exact_items
-    todo = [(own, [encoders_checksum, options.stored_tokens, is_large, own]) for own in divide(corpus)]
-    if done := sum(len(passage.text) for own, inputs in todo if stages.is_done("shard", inputs) for passage in own):
-        note(f"Carrying on: an earlier run finished {done:,} of {new_items:,} items.")
-    with progress("Building the repository", (new_items - done) / stages.team.size) as advance:
+    todo = [(passages, [encoders_checksum, options.stored_tokens, is_large, passages]) for passages in divide(corpus)]
+    if done := sum(
+        len(passage.text) for passages, inputs in todo if checkpoints.is_done("shard", inputs) for passage in passages
+    ):
+        logger.info(f"Carrying on: an earlier run finished {done:,} of {new_items:,} items.")
+    with progress("Building the repository", (new_items - done) / num_processes()) as advance:
 
         def build(passages: list[Encoded]) -> Shard:
             shard = build_shard(passages, encoders, options.stored_tokens, advance)
             return quantised(shard) if is_large else shard
 
-        shards += stages.run_each("shard", [(inputs, partial(build, own)) for own, inputs in todo])
-    return _compressed(shards, parts.get(_INDEX), stages) if is_large else _named(shards)
+        shards += checkpoints.run_each("shard", [(inputs, partial(build, passages)) for passages, inputs in todo])
+    return _compressed(shards, parts.get(_INDEX), checkpoints) if is_large else _named(shards)
 
 
-def _compressed(shards: Sequence[Part], earlier_index: Part | None, stages: Stages) -> dict[str, Part]:
+def _compressed(
+    shards: Sequence[TensorFile], earlier_index: TensorFile | None, checkpoints: CheckpointStore
+) -> dict[str, TensorFile]:
     """The parts of a large repository: every shard quantised, and an index of each space."""
     shards = [
-        own if is_quantised(own.tensors) else stages.run("shard", own.sha256, partial(quantised, own.tensors))
-        for own in shards
+        shard
+        if is_quantised(shard.tensors)
+        else checkpoints.run("shard", shard.sha256, partial(quantised, shard.tensors))
+        for shard in shards
     ]
 
     def build() -> dict[str, Tensor]:
-        note("Indexing the repository.")
+        logger.info("Indexing the repository.")
         tensors: dict[str, Tensor] = {}
         for space in SPACES:
             earlier = under_prefix(earlier_index.tensors, f"{space}.") if earlier_index else {}
-            index = build_index([own.tensors[f"{space}.keys"] for own in shards], earlier)
+            index = build_index([shard.tensors[f"{space}.keys"] for shard in shards], earlier)
             tensors |= {f"{space}.{name}": tensor for name, tensor in index.items()}
         return tensors
 
     inputs = [part.sha256 for part in (*shards, earlier_index) if part]
-    return _named(shards) | {_INDEX: stages.run(_INDEX, inputs, build)}
+    return _named(shards) | {_INDEX: checkpoints.run(_INDEX, inputs, build)}
 
 
-def _named(shards: Sequence[Part]) -> dict[str, Part]:
+def _named(shards: Sequence[TensorFile]) -> dict[str, TensorFile]:
     return {f"shard-{number:05}": shard for number, shard in enumerate(shards)}

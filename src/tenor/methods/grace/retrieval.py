@@ -36,14 +36,14 @@ def retrieve(retrievers: Sequence[Retriever], strengths: Sequence[Tensor], neigh
     """From each control's `neighbours`. Every control judges all of them by its `strengths`, and the sets intersect."""
     members, weights, distributions = [], [], []
     for owner, items in zip(retrievers, neighbours, strict=True):
-        judged = [_sets(judge, own, owner, items) for judge, own in zip(retrievers, strengths, strict=True)]
+        judged = [_sets(judge, by_label, owner, items) for judge, by_label in zip(retrievers, strengths, strict=True)]
         sets = math.prod(judged, start=torch.ones(2, len(items)))
         members.append(items[kept := sets.any(0)])
         weights.append(sets[:, kept])
         distributions.append(owner.distributions(members[-1]))
     widest = max(tokens.shape[1] for tokens, _ in distributions)
     tokens, probabilities = (
-        torch.cat([torch.nn.functional.pad(own, (0, widest - own.shape[1])) for own in column])
+        torch.cat([torch.nn.functional.pad(stored, (0, widest - stored.shape[1])) for stored in column])
         for column in zip(*distributions, strict=True)
     )
     wanted, unwanted = torch.cat(weights, 1)

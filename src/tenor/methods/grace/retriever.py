@@ -10,17 +10,18 @@ from huggingface_hub import cached_assets_path
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.console import note, progress
-from tenor.core.method import Trained
-from tenor.core.model.head import Head
-from tenor.core.parts import Part, digest
-from tenor.core.stages import Stages
-from tenor.methods.discriminator import Standardiser, restore_discriminator
-from tenor.methods.grace.equations import MOST_LAMBDA, confident_labels, scheduled_lambda
+from tenor.control.method import Trained
+from tenor.methods.common.discriminator import Standardiser, restore_discriminator
+from tenor.methods.common.tuning import under_prefix
+from tenor.methods.grace.equations import MAX_LAMBDA, confident_labels, scheduled_lambda
 from tenor.methods.grace.options import GraceOptions
 from tenor.methods.grace.repository import Repository
 from tenor.methods.grace.shards import Encoders, Space, item_count, likeliest_next, score_shard
-from tenor.methods.tuning import under_prefix
+from tenor.models.head import Head
+from tenor.runtime.checkpoints import CheckpointStore
+from tenor.runtime.logging import logger
+from tenor.runtime.progress import progress
+from tenor.runtime.tensor_files import TensorFile, digest
 
 # Of the items that a label would have if all were confident and the labels shared them equally.
 _SCARCE_SHARE = 0.02
@@ -33,8 +34,8 @@ def restore_encoders(trained: Trained[GraceOptions], model: PreTrainedModel) -> 
 
 
 def scarcity_warnings(repository: Repository, labels: Sequence[str], threshold: float) -> dict[str, str]:
-    own = (confident_labels(shard["attributes"], threshold).sum(0) for shard in repository.shards)
-    counts = sum(own, torch.zeros(len(labels), dtype=torch.long)).tolist()
+    by_shard = (confident_labels(shard["attributes"], threshold).sum(0) for shard in repository.shards)
+    counts = sum(by_shard, torch.zeros(len(labels), dtype=torch.long)).tolist()
     return {
         label: f"Only {count:,} of the corpus's {len(repository):,} items are confidently {label!r}, so steering "
         f"toward it will do little. Add such text with `tenor corpus add`, lower threshold (now {threshold:g}), or "
@@ -59,10 +60,10 @@ class Retriever:
         if options.without == "retrieval" or (step >= options.steps and options.after_steps == "stop"):
             return 0.0
         scheduled = scheduled_lambda(step, options.lambda_start, options.lambda_end, options.steps)
-        return min(strength * scheduled, MOST_LAMBDA)
+        return min(strength * scheduled, MAX_LAMBDA)
 
     def neighbours(self, space: Space, states: Tensor) -> list[Tensor]:
-        """Semantic retrieval: the set N for each of `states` [rows, width]."""
+        """Semantic retrieval: the set N for each of `states` [rows, hidden_size]."""
         if self.options.without == "semantic":
             return [self._most_confident] * len(states)
         queries = self.encoders.standardise[space](states)
@@ -79,18 +80,22 @@ class Retriever:
     def attributes_of(self, repository: Repository) -> Tensor:
         """vᶜ [items, labels] by this control's discriminator. Another control's items are scored once, and cached."""
         if repository not in self._attributes_of:
-            stages = Stages(cached_assets_path("tenor", "grace", "attributes"), digest(self._weights))
-            own = {_text_checksum(part): part.tensors["attributes"] for part in self.repository.parts}
+            checkpoints = CheckpointStore(cached_assets_path("tenor", "grace", "attributes"), digest(self._weights))
+            attributes = {_text_checksum(part): part.tensors["attributes"] for part in self.repository.parts}
             shards = [(_text_checksum(part), part.tensors) for part in repository.parts]
-            unscored = [shard for text, shard in shards if text not in own and not stages.is_done("shard", text)]
+            unscored = [
+                shard for text, shard in shards if text not in attributes and not checkpoints.is_done("shard", text)
+            ]
             if items := sum(map(item_count, unscored)):
-                note(f"To steer jointly, scoring {items:,} items of one control with another's discriminator, once.")
+                logger.info(
+                    f"To steer jointly, scoring {items:,} items of one control with another's discriminator, once."
+                )
             with progress("Scoring", items) as advance:
                 for text, shard in shards:
-                    if text not in own:
+                    if text not in attributes:
                         score = partial(score_shard, shard, self.encoders.discriminator, advance)
-                        own[text] = stages.run("shard", text, score).tensors["attributes"]
-            self._attributes_of[repository] = torch.cat([own[text] for text, _ in shards])
+                        attributes[text] = checkpoints.run("shard", text, score).tensors["attributes"]
+            self._attributes_of[repository] = torch.cat([attributes[text] for text, _ in shards])
         return self._attributes_of[repository]
 
     @cached_property
@@ -116,5 +121,5 @@ class Retriever:
             return tokens[items], shares[items]
 
 
-def _text_checksum(part: Part) -> str:
+def _text_checksum(part: TensorFile) -> str:
     return digest([part.tensors["passages.tokens"], part.tensors["passages.lengths"]])

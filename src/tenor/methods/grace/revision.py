@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tenor.core.model.twin import frozen_twin
-from tenor.methods.discriminator import Discriminator
+from tenor.methods.common.discriminator import Discriminator
 from tenor.methods.grace.equations import descend, target_log_probability
+from tenor.models.twin import frozen_twin
 
 # The authors' code steps the encoder by 1e-5 and the classifier by 3e-4.
 _CLASSIFIER_RATE_RATIO = 30
@@ -17,13 +17,13 @@ def stepped(discriminator: Discriminator, tokens: Tensor, strengths: Tensor, rat
     """D_{Θ−ΔΘ}: the discriminator after one step toward the wanted labels on `tokens` [length]."""
     with torch.inference_mode(False), torch.enable_grad():
         encoder = frozen_twin(discriminator.encoder)
-        weight, bias = (own.clone().requires_grad_() for own in (discriminator.weight, discriminator.bias))
+        weight, bias = (tensor.clone().requires_grad_() for tensor in (discriminator.weight, discriminator.bias))
         moved = replace(discriminator, encoder=encoder, weight=weight, bias=bias)
         weights = [encoder.get_parameter(name).requires_grad_() for name in discriminator.tuned] + [weight, bias]
         loss = -target_log_probability(moved.classify(moved.last_state(tokens.clone())), strengths)
         # An expert that no token was routed to has no gradient.
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         rates = [rate] * len(discriminator.tuned) + [rate * _CLASSIFIER_RATE_RATIO] * 2
-        for own, gradient, own_rate in zip(weights, gradients, rates, strict=True):
-            own.requires_grad_(False).data = descend(own.data, gradient.contiguous(), own_rate)
+        for parameter, gradient, step_size in zip(weights, gradients, rates, strict=True):
+            parameter.requires_grad_(False).data = descend(parameter.data, gradient.contiguous(), step_size)
     return moved

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.core.console import Advance
-from tenor.core.model.encoding import Encoded
-from tenor.core.model.head import Body, Head
-from tenor.core.model.reading import batches_to_read, read_prefixes, read_texts
-from tenor.methods.discriminator import Discriminator, Standardiser
+from tenor.methods.common.discriminator import Discriminator, Standardiser
+from tenor.methods.common.reading import batches_to_read, read_prefixes, read_texts
+from tenor.models.backbone import Backbone
+from tenor.models.encoding import Encoded
+from tenor.models.head import Head
+from tenor.runtime.progress import Advance
 
 # rˢ from the generator, and rᶜ from the discriminator.
 Space = Literal["semantic", "attributed"]
@@ -50,7 +51,11 @@ def divide(corpus: Sequence[Encoded]) -> Iterator[list[Encoded]]:
 def build_shard(passages: Sequence[Encoded], encoders: Encoders, stored_tokens: int, advance: Advance) -> Shard:
     """An item for each prefix Xᵢ: rˢ and rᶜ at Xᵢ, vᶜ at Xᵢ₊₁, and the head's likeliest tokens from rᶜ."""
     discriminator = encoders.discriminator
-    generator, encoder, head = Body(encoders.generator), Body(discriminator.encoder), Head(discriminator.encoder)
+    generator, encoder, head = (
+        Backbone(encoders.generator),
+        Backbone(discriminator.encoder),
+        Head(discriminator.encoder),
+    )
     pieces = []
     for batch in batches_to_read(passages):
         before, after = read_prefixes(encoder, batch)
@@ -70,7 +75,7 @@ def build_shard(passages: Sequence[Encoded], encoders: Encoders, stored_tokens: 
 @torch.inference_mode()
 def score_shard(shard: Shard, discriminator: Discriminator, advance: Advance) -> Shard:
     """The attributes vᶜ of a shard's items, by another discriminator than their own."""
-    encoder, pieces = Body(discriminator.encoder), []
+    encoder, pieces = Backbone(discriminator.encoder), []
     for batch in batches_to_read(passages_of(shard)):
         pieces.append(_attributes(discriminator, read_prefixes(encoder, batch)[1]).cpu())
         advance(len(pieces[-1]))
@@ -78,7 +83,7 @@ def score_shard(shard: Shard, discriminator: Discriminator, advance: Advance) ->
 
 
 def likeliest_next(head: Head, states: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The likeliest tokens [items, count] after `states` [items, width], and their probabilities, in compact types.
+    """The likeliest tokens [items, count] after `states` [items, hidden_size], and their probabilities, stored small.
 
     Projecting a thousand neighbours at each step would cost far more than the step itself.
     """

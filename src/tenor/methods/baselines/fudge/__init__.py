@@ -10,21 +10,22 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import PreTrainedModel
 
-from tenor.core.console import progress
-from tenor.core.errors import TenorError
-from tenor.core.method import RULED_OUT, Method, ScoresSeam, ScoresState, Step, Trained, TrainingJob
-from tenor.core.model.encoding import Encoded
-from tenor.core.optimiser import Optimiser
-from tenor.core.options import CorpusOptions, Number, any_time
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.control.options import CorpusOptions, Number, generation_option
+from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step
 from tenor.methods.baselines.fudge.predictors import Embeddings, Predictor, word_list_log_probability
 from tenor.methods.baselines.words import WordOptions, of_several_tokens, spell_lists
-from tenor.methods.calibration import Calibrated, calibrate_seam, calibrated_field, measured_value
-from tenor.methods.descent import descend
-from tenor.methods.discriminator import fit_prefix_classifier
-from tenor.methods.tuning import restore_module, under_prefix, with_prefix
+from tenor.methods.common.calibration import Calibrated, calibrate_intervention, calibrated_field, measured_value
+from tenor.methods.common.discriminator import fit_prefix_classifier
+from tenor.methods.common.train_loop import train_loop
+from tenor.methods.common.tuning import restore_module, under_prefix, with_prefix
+from tenor.models.encoding import Encoded
+from tenor.runtime.errors import TenorError
+from tenor.runtime.optimiser import Optimiser
+from tenor.runtime.progress import progress
 
 _FIRST_GUESS = 4.0
-_FEWEST_CORPUS_TOKENS = 1000
+_MIN_CORPUS_TOKENS = 1000
 _CANDIDATES_AT_A_TIME = 4096
 
 
@@ -33,8 +34,8 @@ class FudgeOptions(WordOptions, CorpusOptions):
     epochs: int = Field(3, ge=1, le=1000, description="Passes over the text.")
     learning_rate: Number = Field(2e-3, gt=0, le=1, description="The predictor's peak learning rate.")
     lambda_: Calibrated = calibrated_field("λ: the predictor's weight", alias="lambda")
-    candidates: int = any_time(200, "How many of the likeliest tokens the predictor judges.", ge=1, le=10_000)
-    only_candidates: bool = any_time(True, "Rule out all other tokens. If not, they keep their odds.")
+    candidates: int = generation_option(200, "How many of the likeliest tokens the predictor judges.", ge=1, le=10_000)
+    only_candidates: bool = generation_option(True, "Rule out all other tokens. If not, they keep their odds.")
 
     @property
     def reads_corpus(self) -> bool:
@@ -65,11 +66,13 @@ class Fudge(Method[FudgeOptions]):
         weights |= with_prefix(predictor.cpu().state_dict(), "predictor.")
         if options.lambda_ == "auto":
             guess = options.model_copy(update={"lambda_": _FIRST_GUESS, **self.untruncated})
-            seam = _Reweighing(job.model, guess, weights, len(job.texts))
-            options = options.model_copy(update={"lambda_": calibrate_seam(seam, _FIRST_GUESS, job.model, job.texts)})
+            intervention = _Reweighing(job.model, guess, weights, len(job.texts))
+            options = options.model_copy(
+                update={"lambda_": calibrate_intervention(intervention, _FIRST_GUESS, job.model, job.texts)}
+            )
         return Trained(weights, options, warnings=of_several_tokens(spelled, "stand as the mean of their tokens"))
 
-    def bind(self, trained: Trained[FudgeOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
+    def bind(self, trained: Trained[FudgeOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
         return _Reweighing(model, trained.options, trained.weights, len(labels))
 
 
@@ -80,10 +83,10 @@ def _blank_predictor(options: FudgeOptions, embed: Embeddings, labels: int) -> P
 def _fit_words(predictor: Predictor, embed: Embeddings, corpus: list[Encoded], epochs: int, optimiser_for: Any) -> None:
     """It learns of any word whether it is to come, so the corpus need not hold the listed ones."""
     tokens = torch.tensor([token for text in corpus for token in text.text])
-    if len(tokens) < _FEWEST_CORPUS_TOKENS:
+    if len(tokens) < _MIN_CORPUS_TOKENS:
         raise TenorError(
             f"From word lists, fudge learns which words follow which from a corpus, and has only {len(tokens):,} "
-            f"tokens. Give at least {_FEWEST_CORPUS_TOKENS:,} of any text with --corpus."
+            f"tokens. Give at least {_MIN_CORPUS_TOKENS:,} of any text with --corpus."
         )
 
     def loss(batch: list[int]) -> Tensor:
@@ -91,16 +94,16 @@ def _fit_words(predictor: Predictor, embed: Embeddings, corpus: list[Encoded], e
         return predictor.word_loss(embedded, real, embed(tokens[torch.randint(len(tokens), real.shape)]))
 
     with progress("Training the predictor", epochs * sum(map(len, corpus))) as advance:
-        descend(corpus, epochs, optimiser_for, loss, advance)
+        train_loop(corpus, epochs, optimiser_for, loss, advance)
 
 
 def _word_weights(embed: Embeddings, spelled: list[dict[str, list[int]]]) -> dict[str, Tensor]:
-    means = [embed(torch.tensor(tokens)).mean(0) for own in spelled for tokens in own.values()]
+    means = [embed(torch.tensor(tokens)).mean(0) for words in spelled for tokens in words.values()]
     lists = torch.eye(len(spelled)).repeat_interleave(torch.tensor(list(map(len, spelled))), 0)
     return {"words": normalize(torch.stack(means), dim=1).cpu(), "lists": lists}
 
 
-class _Reweighing(ScoresSeam):
+class _Reweighing(LogitsIntervention):
     def __init__(
         self, model: PreTrainedModel, options: FudgeOptions, weights: Mapping[str, Tensor], labels: int
     ) -> None:
@@ -110,8 +113,8 @@ class _Reweighing(ScoresSeam):
         self.predictor = restore_module(blank, under_prefix(weights, "predictor.")).to(model.device)
         self._words = [weights[name].to(model.device) for name in ("words", "lists") if options.words]
 
-    def start(self, strengths: Tensor) -> ScoresState:
-        return _ReweighedRows(self, strengths.to(self.embed.device))
+    def start(self, strengths: Tensor) -> LogitsState:
+        return _PredictorState(self, len(strengths))
 
     def judge(self, states: Tensor, candidates: Tensor) -> Tensor:
         """log P(a | prefix, x) [rows, k, labels], from each prefix's state [rows, width] and `candidates` [rows, k]."""
@@ -124,32 +127,39 @@ class _Reweighing(ScoresSeam):
         return word_list_log_probability(logits, lists).unflatten(0, candidates.shape)
 
 
-class _ReweighedRows(ScoresState):
-    def __init__(self, seam: _Reweighing, strengths: Tensor) -> None:
-        self._seam, self._strengths = seam, strengths
-        self._states = strengths.new_zeros(len(strengths), seam.options.inner_width)
+class _PredictorState(LogitsState):
+    def __init__(self, intervention: _Reweighing, rows: int) -> None:
+        self._intervention = intervention
+        self._states = torch.zeros(rows, intervention.options.inner_width, device=intervention.embed.device)
         self._read = 0
 
+    def prefill(self, tokens: Tensor, mask: Tensor, length: int) -> None:
+        if not self._intervention.options.chat:
+            self._catch_up(tokens[:, :length], mask[:, :length])
+
     def shift(self, step: Step) -> Tensor:
-        seam, options = self._seam, self._seam.options
-        self._catch_up(step)
+        intervention, options = self._intervention, self._intervention.options
+        self._catch_up(step.tokens, step.mask)
         top = step.log_probs.topk(min(options.candidates, step.log_probs.shape[1]), sorted=False)
         rows = max(1, _CANDIDATES_AT_A_TIME // options.candidates)
-        judged = torch.cat(list(map(seam.judge, self._states.split(rows), top.indices.split(rows))))
-        scores = seam.weight * (judged * self._strengths[:, None]).sum(2).to(top.values.device)
+        judged = torch.cat(list(map(intervention.judge, self._states.split(rows), top.indices.split(rows))))
+        strengths = step.strengths[intervention].to(judged.device)
+        scores = intervention.weight * (judged * strengths[:, None]).sum(2).to(top.values.device)
         # Together the candidates keep their probability, so that any other token keeps its own.
         scores += top.values.logsumexp(1, keepdim=True) - (top.values + scores).logsumexp(1, keepdim=True)
         others = torch.full_like(step.log_probs, RULED_OUT if options.only_candidates else 0.0)
         return others.scatter_(1, top.indices, scores)
 
     def select(self, rows: Tensor) -> None:
-        self._strengths, self._states = self._strengths[rows.cpu()], self._states[rows.cpu()]
+        self._states = self._states[rows.cpu()]
 
-    def _catch_up(self, step: Step) -> None:
-        length = step.tokens.shape[1]
+    def _catch_up(self, tokens: Tensor, mask: Tensor) -> None:
+        length = tokens.shape[1]
         # A chat's label is that of the reply alone.
-        first = length if self._seam.options.chat and not self._read else self._read
+        first = length if self._intervention.options.chat and not self._read else self._read
         for place in range(first, length):
-            after = self._seam.predictor.read(self._seam.embed(step.tokens[:, place, None]), self._states)[:, 0]
-            self._states = torch.where(step.mask[:, place, None].bool().to(after.device), after, self._states)
+            after = self._intervention.predictor.read(self._intervention.embed(tokens[:, place, None]), self._states)[
+                :, 0
+            ]
+            self._states = torch.where(mask[:, place, None].bool().to(after.device), after, self._states)
         self._read = length

@@ -8,7 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, no
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from tenor.core.model.encoding import Encoded
+from tenor.models.encoding import Encoded
 
 _DROPOUT = 0.3
 # A cosine is at most 1, and a word that has just been written is all but certain.

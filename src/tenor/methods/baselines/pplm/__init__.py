@@ -7,20 +7,21 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tenor.core.console import progress
-from tenor.core.errors import TenorError, listed
-from tenor.core.method import Method, ScoresSeam, Trained, TrainingJob
-from tenor.core.model.encoding import Encoded
-from tenor.core.model.head import Body
-from tenor.core.model.reading import batches_to_read, read_prefixes
-from tenor.core.model.runner import require_keys_and_values
-from tenor.core.optimiser import Optimiser
+from tenor.control.method import Method, Trained, TrainingJob
+from tenor.engine.kv_cache import require_keys_and_values
+from tenor.interventions.protocols import LogitsIntervention
+from tenor.methods.baselines.pplm.intervention import PplmIntervention
 from tenor.methods.baselines.pplm.options import PplmOptions
-from tenor.methods.baselines.pplm.seam import PplmSeam
 from tenor.methods.baselines.words import of_several_tokens, spell_lists
-from tenor.methods.calibration import calibrate_seam
-from tenor.methods.descent import token_count
-from tenor.methods.discriminator import fit_prefix_classifier, measure_standardiser
+from tenor.methods.common.calibration import calibrate_intervention
+from tenor.methods.common.discriminator import fit_prefix_classifier, measure_standardiser
+from tenor.methods.common.reading import batches_to_read, read_prefixes
+from tenor.methods.common.train_loop import token_count
+from tenor.models.backbone import Backbone
+from tenor.models.encoding import Encoded
+from tenor.runtime.errors import TenorError, listed
+from tenor.runtime.optimiser import Optimiser
+from tenor.runtime.progress import progress
 
 _FIRST_GUESS = 0.1
 
@@ -38,21 +39,23 @@ class Pplm(Method[PplmOptions]):
             _bags(list(job.texts), spelled) if spelled else job.stage("classifier", partial(_train_classifier, job))
         )
         if options.step_size == "auto":
-            seam = PplmSeam(job.model, options.model_copy(update={"step_size": _FIRST_GUESS}), weights)
-            options = options.model_copy(update={"step_size": calibrate_seam(seam, _FIRST_GUESS, job.model, job.texts)})
+            intervention = PplmIntervention(job.model, options.model_copy(update={"step_size": _FIRST_GUESS}), weights)
+            options = options.model_copy(
+                update={"step_size": calibrate_intervention(intervention, _FIRST_GUESS, job.model, job.texts)}
+            )
         return Trained(weights, options, warnings=of_several_tokens(spelled, "were left out"))
 
-    def bind(self, trained: Trained[PplmOptions], labels: Sequence[str], model: PreTrainedModel) -> ScoresSeam:
-        return PplmSeam(model, trained.options, trained.weights)
+    def bind(self, trained: Trained[PplmOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
+        return PplmIntervention(model, trained.options, trained.weights)
 
 
 def _bags(labels: list[str], spelled: list[dict[str, list[int]]]) -> dict[str, Tensor]:
     """A longer word's first token is often a common one, which would take all of the bag's probability."""
     bags = {}
-    for index, (label, own) in enumerate(zip(labels, spelled, strict=True)):
-        if not (tokens := sorted({tokens[0] for tokens in own.values() if len(tokens) == 1})):
+    for index, (label, words) in enumerate(zip(labels, spelled, strict=True)):
+        if not (tokens := sorted({tokens[0] for tokens in words.values() if len(tokens) == 1})):
             raise TenorError(
-                f"pplm can use only words of one token, and {label!r} has none: {listed(own, 10)}. "
+                f"pplm can use only words of one token, and {label!r} has none: {listed(words, 10)}. "
                 "Add commoner words, or use fudge."
             )
         bags[f"bag.{index}"] = torch.tensor(tokens)
@@ -61,13 +64,13 @@ def _bags(labels: list[str], spelled: list[dict[str, list[int]]]) -> dict[str, T
 
 def _train_classifier(job: TrainingJob[PplmOptions]) -> dict[str, Tensor]:
     """Equation 5: one linear layer on the mean of the frozen model's states so far."""
-    standardise, body = measure_standardiser(job.model, job.texts), Body(job.model)
+    standardise, backbone = measure_standardiser(job.model, job.texts), Backbone(job.model)
     means: dict[int, Tensor] = {}
     with torch.no_grad(), progress("Reading the texts", token_count(job.texts)) as advance:
-        for batch in batches_to_read([text for own in job.texts.values() for text in own]):
-            states = standardise(read_prefixes(body, batch)[1]).cpu().split([len(text.text) for text in batch])
-            for text, own in zip(batch, states, strict=True):
-                means[id(text)] = (own.cumsum(0) / torch.arange(1, len(own) + 1)[:, None]).half()
+        for batch in batches_to_read([text for label_texts in job.texts.values() for text in label_texts]):
+            states = standardise(read_prefixes(backbone, batch)[1]).cpu().split([len(text.text) for text in batch])
+            for text, of_text in zip(batch, states, strict=True):
+                means[id(text)] = (of_text.cumsum(0) / torch.arange(1, len(of_text) + 1)[:, None]).half()
             advance(sum(map(len, batch)))
     layer = nn.Linear(len(standardise.mean), len(job.texts))
     nn.init.zeros_(layer.weight)

@@ -1,0 +1,1 @@
+"""Controls and steers: what they are, how they are stored, and the protocol of the methods that make them."""

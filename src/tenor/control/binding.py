@@ -1,0 +1,66 @@
+"""Checking a steer against a model, and binding it to that model for generation."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Literal
+
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.control.control import Control
+from tenor.control.steer import Steer
+from tenor.interventions.steering import BoundSteer
+from tenor.models.fingerprint import check_model
+from tenor.models.head import head_shape
+from tenor.runtime.errors import TenorError, whole_number
+
+Guard = Literal["auto"] | int | None
+
+NO_STEER = Steer({})
+
+
+def check_steer(steer: object) -> Steer:
+    if isinstance(steer, Control):
+        raise TenorError(f"Point the control at a label first, as in control.toward({steer.labels[-1]!r}).")
+    if steer is not None and not isinstance(steer, Steer):
+        raise TenorError(f"A steer comes from control.toward(label) or away_from(label), not {type(steer).__name__}.")
+    return steer or NO_STEER
+
+
+def check_guard(guard: object) -> Guard:
+    if guard is None or guard == "off":
+        return None
+    return "auto" if guard == "auto" else whole_number("guard, if not 'auto' or off,", guard, 1)
+
+
+def check_controls(steers: Sequence[Steer], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    for control in dict.fromkeys(control for steer in steers for control, _ in steer._terms):
+        check_model(control._description.base_model, model, tokenizer)
+
+
+def bind_steer(steer: Steer, model: PreTrainedModel, guard: Guard = "auto") -> BoundSteer:
+    """Resolve all that `steer` brings to generation. A mix takes the tightest guard and the highest penalty."""
+    by_control = steer._label_strengths()
+    # Floating-point sums depend on their order, and a + b must give the same text as b + a.
+    controls = sorted(by_control, key=lambda control: control._serial)
+    if guard == "auto":
+        guards = [
+            control._generation.guards.get(label)
+            for control in controls
+            for label, strength in zip(control.labels, by_control[control], strict=True)
+            if strength
+        ]
+        guard = min(filter(None, guards), default=None)
+    vocabulary, _ = head_shape(model)
+    return BoundSteer(
+        strengths={control._intervention(model): by_control[control] for control in controls},
+        guard=guard if isinstance(guard, int) and guard < vocabulary else None,
+        repetition_penalty=max((control._generation.repetition_penalty for control in controls), default=1.0),
+    )
+
+
+def generation_config_for(steer: BoundSteer, model: PreTrainedModel) -> GenerationConfig:
+    """A copy of the model's, with the steer's penalty, for generation that Tenor's engine does not run."""
+    config = deepcopy(model.generation_config)
+    if config.repetition_penalty is None and steer.repetition_penalty != 1:
+        config.repetition_penalty = steer.repetition_penalty
+    return config

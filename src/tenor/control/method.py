@@ -1,0 +1,104 @@
+"""The protocol between a steering method and the rest of Tenor. Experimental: it may change in any release."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.control.manifest import GenerationDefaults
+from tenor.control.options import Options
+from tenor.data.examples import Example
+from tenor.interventions.protocols import Intervention
+from tenor.models.encoding import Encoded
+from tenor.runtime.checkpoints import CheckpointStore, Make
+from tenor.runtime.tensor_files import TensorFile
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@dataclass(frozen=True)
+class TrainingJob(Generic[OptionsT]):
+    """All that a method learns from. Torch's generator is seeded before `train` is called."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    texts: dict[str, list[Encoded]]
+    corpus: list[Encoded]
+    options: OptionsT
+    checkpoints: CheckpointStore
+
+    def stage(self, name: str, make: Make, inputs: object = None) -> dict[str, Tensor]:
+        """The tensors from `make`, kept for a run that is killed later. `inputs` is what it needs beyond this job."""
+        fixed = {key: value for key, value in self.options.model_dump().items() if key != "guard"}
+        return self.checkpoints.train(name, [list(self.texts.items()), self.corpus, fixed, inputs], make)
+
+
+@dataclass(frozen=True)
+class Trained(Generic[OptionsT]):
+    """All that a control stores of a method: its tensors, and its options with every 'auto' resolved."""
+
+    weights: dict[str, Tensor]
+    options: OptionsT
+    parts: Mapping[str, TensorFile] = field(default_factory=dict)
+    # What the user should know of this training. The control's card repeats it.
+    warnings: Sequence[str] = ()
+
+
+class Method(ABC, Generic[OptionsT]):
+    """A way of steering. Register a subclass under the `tenor.methods` entry point.
+
+    It is given a corpus if its options extend `CorpusOptions`.
+    """
+
+    summary: str
+    options: type[OptionsT]
+    max_strength = 100.0
+    # Generation options under which no token is ruled out, so that the closing check can score any text.
+    untruncated: ClassVar[Mapping[str, Any]] = {}
+    # How much of each held-out text the closing check scores.
+    checked_tokens = 32
+
+    @abstractmethod
+    def train(self, job: TrainingJob[OptionsT]) -> Trained[OptionsT]:
+        """Learn a control, leaving `job.model` as it is."""
+
+    @abstractmethod
+    def bind(self, trained: Trained[OptionsT], labels: Sequence[str], model: PreTrainedModel) -> Intervention:
+        """Make the intervention through which the control steers `model`."""
+
+    def generation_defaults(self, options: OptionsT, labels: Iterable[str]) -> GenerationDefaults:
+        """What a control with these options brings to generation. The result is stored with the control."""
+        guard = options.guard
+        guards = {label: guard.get(label) if isinstance(guard, dict) else guard for label in labels}
+        return GenerationDefaults(guards=guards, repetition_penalty=1.0)
+
+    def budget_option(self, options: OptionsT) -> str:
+        """The name of the option that limits how many labelled tokens `train` is given."""
+        return "token_budget"
+
+    def encode_rows(
+        self, rows: Iterable[Example], encode: Callable[[Example], Encoded], options: OptionsT
+    ) -> Iterator[tuple[Encoded, int]]:
+        """The sequences to train on, each with the number of rows in it. By default, each row is one sequence."""
+        return ((text, 1) for text in map(encode, rows) if text.text)
+
+
+class RetrievalMethod(Method[OptionsT]):
+    """A method whose controls contain their corpus, and can take more of it without training again."""
+
+    @abstractmethod
+    def stored_corpus(self, trained: Trained[OptionsT]) -> Iterable[Encoded]:
+        """The passages that the control holds."""
+
+    @abstractmethod
+    def add_corpus(
+        self, trained: Trained[OptionsT], model: PreTrainedModel, corpus: list[Encoded], checkpoints: CheckpointStore
+    ) -> Trained[OptionsT]:
+        """The control with these passages too."""
+
+    @abstractmethod
+    def corpus_warnings(self, trained: Trained[OptionsT], labels: Sequence[str]) -> list[str]:
+        """What the corpus lacks."""

@@ -1,0 +1,111 @@
+"""The schema that every method's options extend."""
+
+import os
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tenor.runtime.errors import TenorError, shortened, unknown
+
+_AT_GENERATION: dict[str, Any] = {"at_generation": True}
+
+
+def _from_fraction(value: object) -> object:
+    """The papers give λ as 1/3, which no decimal spells exactly."""
+    if not (isinstance(value, str) and "/" in value):
+        return value
+    try:
+        return float(Fraction(value.replace(" ", "")))
+    except ZeroDivisionError:
+        raise ValueError("it divides by zero") from None
+
+
+def off_is_none(value: object) -> object:
+    return None if isinstance(value, str) and value.strip().lower() in {"off", "none", "null"} else value
+
+
+Number = Annotated[float, BeforeValidator(_from_fraction)]
+CountOrOff = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(off_is_none)]
+PositiveOrOff = Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(off_is_none)]
+# One for all labels, or one for each.
+GuardSetting = CountOrOff | dict[str, CountOrOff]
+
+
+def generation_option(default: Any, description: str, **limits: Any) -> Any:
+    """A field that may change after training, through `Control.with_options`."""
+    return Field(default, description=description, json_schema_extra=_AT_GENERATION, **limits)
+
+
+def guard_field(default: int | None) -> Any:
+    return generation_option(default, "Keep the steer to this many of the base model's likeliest tokens, or 'off'.")
+
+
+class Options(BaseModel):
+    """Settings that every method has."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)
+
+    token_budget: int = Field(64_000, ge=1, description="Most tokens to train on, shared equally by the labels.")
+    max_length: int = Field(128, ge=2, description="Texts, and their prompts, are each cut to this many tokens.")
+    chat: Literal["auto"] | bool = Field(
+        "auto", description="Learn each text as an assistant's turn. 'auto': if the tokenizer has a chat template."
+    )
+    guard: GuardSetting = guard_field(None)
+
+    # For an option that older controls lack, the value that they were trained with.
+    values_before_added: ClassVar[Mapping[str, Any]] = {}
+
+    def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
+        """Resolve the options that depend on all of each label's `texts`, before those are sampled."""
+        return self
+
+    @property
+    def reads_corpus(self) -> bool:
+        return False
+
+    @property
+    def needs_many_rows(self) -> bool:
+        return True
+
+    @classmethod
+    def names(cls, *, at_generation: bool = False) -> list[str]:
+        return [
+            field.alias or name
+            for name, field in cls.model_fields.items()
+            if not at_generation or field.json_schema_extra == _AT_GENERATION
+        ]
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None) -> Self:
+        if given is not None and not isinstance(given, Mapping):
+            raise TenorError("options must be a dict from each option's name to its value.")
+        values = {
+            option_name(name): os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in (given or {}).items()
+        }
+        for name in values:
+            if name not in cls.names():
+                raise unknown("option", name, cls.names())
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            reasons = ", or ".join(fault["msg"].lower() for fault in error.errors() if fault["loc"][0] == name)
+            raise TenorError(f"Option {name} cannot be {shortened(repr(values[name]))}: {reasons}.") from None
+
+
+class CorpusOptions(Options):
+    """Settings of a method that also learns from unlabelled text."""
+
+    corpus_tokens: int = Field(120_000, ge=1, description="Most tokens of the corpus to use. The rest is left out.")
+    own_text: bool = Field(True, description="Count the labelled rows' text as part of the corpus.")
+
+    @property
+    def reads_corpus(self) -> bool:
+        return True
+
+
+def option_name(typed: object) -> str:
+    return str(typed).strip().replace("-", "_")

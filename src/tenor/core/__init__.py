@@ -1,1 +1,0 @@
-"""Controls, steers, the method protocol, storage, and access to models and users' files."""

@@ -1,1 +1,0 @@
-"""Access to a base model that never changes it."""

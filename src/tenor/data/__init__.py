@@ -1,0 +1,1 @@
+"""Reading users' files. Nothing here imports torch."""

@@ -1,0 +1,69 @@
+"""Finding the columns that hold the text, the label and the prompt."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tenor.runtime.errors import TenorError, listed
+
+
+@dataclass(frozen=True)
+class Role:
+    """A column to look for. `name` is its usual name, and wins over any of `others`. `chosen` is the user's word."""
+
+    name: str
+    others: tuple[str, ...] = ()
+    chosen: str | None = None
+    # Whether a --NAME-column flag exists to settle a doubt.
+    has_flag: bool = True
+
+    def matches(self, column: object) -> bool:
+        wanted = (self.chosen,) if self.chosen is not None else (self.name, *self.others)
+        return isinstance(column, str) and plain_name(column) in map(plain_name, wanted)
+
+    def find(self, columns: Sequence[str], source: str) -> str | None:
+        """The one column in this role, or None if there is none and the user named none."""
+        found = [column for column in columns if self.matches(column)]
+        exact = [column for column in found if column == self.chosen]
+        found = exact or [column for column in found if plain_name(column) == self.name] or found
+        if len(found) > 1:
+            mend = self._mend() if len(set(found)) > 1 else "Rename one."
+            raise TenorError(f"{source} has more than one {self.name} column: {listed(found)}. {mend}")
+        if not found and self.chosen is not None:
+            raise TenorError(f"{source} has no column {self.chosen!r}. Its columns are: {listed(columns)}.")
+        return found[0] if found else None
+
+    def require(self, columns: Sequence[str], source: str) -> str:
+        column = self.find(columns, source)
+        if column is None:
+            raise TenorError(
+                f"{source} has no {self.name} column. Its columns are: {listed(columns)}. {self._mend()} "
+                "If those are not names, add a header row."
+            )
+        return column
+
+    def _mend(self) -> str:
+        if self.has_flag:
+            return f"Name the right one with --{self.name}-column ({self.name}_column in Python)."
+        return f"Call the right one {self.name!r}."
+
+
+@lru_cache(maxsize=1024)
+def plain_name(column: str) -> str:
+    return re.sub(r"[\s_\-\ufeff]+", " ", column).strip().lower()
+
+
+RESPONSE_NAMES = ("response", "completion", "continuation", "answer", "reply", "output")
+MESSAGES_NAMES = ("messages", "conversation", "conversations")
+TEXT_NAMES = (
+    *("texts", "sentence", "sentences", "review", "reviews", "review text", "content", "comment", "comments"),
+    *("comment text", "body", "tweet", "message", "document", "utterance", "description", "feedback"),
+    *RESPONSE_NAMES,
+    *MESSAGES_NAMES,
+)
+LABEL_NAMES = (
+    *("labels", "label text", "label name", "class", "category", "sentiment", "topic", "emotion", "tone", "style"),
+    *("target", "tag", "polarity", "intent", "attribute", "rating", "stars"),
+)
+PROMPT_NAMES = ("prompts", "instruction", "question", "input", "query", "request")

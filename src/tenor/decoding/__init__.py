@@ -1,1 +1,0 @@
-"""The batched decoder, its sampler, and the adapter to `transformers`' own generation."""

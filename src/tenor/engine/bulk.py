@@ -1,0 +1,141 @@
+"""Generating into a file: in flat memory, over several processes, and carrying on after a kill."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.control.binding import Guard, bind_steer, check_controls
+from tenor.control.steer import Steer
+from tenor.data.samples import Sample
+from tenor.data.spool import Spool
+from tenor.engine.engine import Engine
+from tenor.engine.generate import PromptRequest, check_sample_count, generate_samples
+from tenor.engine.prompts import PromptEncoder
+from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.sequence import Sequence
+from tenor.interventions.steering import BoundSteer
+from tenor.models.fingerprint import record_model
+from tenor.runtime.atomic_files import replacing
+from tenor.runtime.distributed import (
+    check_same_everywhere,
+    num_processes,
+    on_main_process,
+    process_index,
+    wait_for_everyone,
+)
+from tenor.runtime.errors import TenorError
+from tenor.runtime.journal import Journal, open_journal
+from tenor.runtime.logging import logger
+from tenor.runtime.progress import progress
+from tenor.runtime.tensor_files import digest
+from tenor.runtime.version import VERSION
+
+# Sequences are sorted into groups of similar length among this many.
+_SEQUENCES_AT_A_TIME = 8192
+
+
+@dataclass(frozen=True)
+class BulkJob:
+    """What `tenor.generate` would be given. A sample's number is its place in the output."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    prompts: Spool
+    steer: Steer
+    params: SamplingParams
+    n: int
+    seed: int | None
+    guard: Guard
+    chat: bool
+    explain: bool
+
+    def identity(self) -> str:
+        """A checksum of all that the samples depend on."""
+        steers = [
+            [control._weights, [part.sha256 for part in control._parts.values()], control.options, strengths]
+            for control, strengths in self.steer._label_strengths().items()
+        ]
+        model = (
+            record_model(self.model, self.tokenizer).fingerprint,
+            str(self.model.dtype),
+            self.tokenizer.chat_template,
+        )
+        sampling = self.params.model_dump(), self.n, self.seed, self.guard, self.chat, self.explain
+        return digest([VERSION, model, self.prompts.sha256, steers, self.steer._named_strengths(), sampling])[:24]
+
+
+def generate_to_file(job: BulkJob, output: Path, work: Path) -> None:
+    """Each process keeps its finished samples in a journal in `work`, and the main one puts them all in order."""
+    total = job.n * job.prompts.count
+    check_sample_count(total)
+    check_controls([job.steer], job.model, job.tokenizer)
+    steer = bind_steer(job.steer, job.model, job.guard)
+    encoder = PromptEncoder(job.model, job.tokenizer, job.params.max_new_tokens, job.n, job.chat, job.seed)
+    # So that the last prompt is refused now, and not hours from now.
+    for index, prompt in enumerate(job.prompts):
+        encoder.tokens(index, prompt, steer)
+    identity = job.identity()
+    check_same_everywhere(identity)
+    journal_path = work / f"{identity}-{process_index()}.sqlite"
+
+    def absorb_other_journals(journal: Journal) -> None:
+        for path in set(work.glob(f"{identity}-*.sqlite")) - {journal_path}:
+            journal.absorb(path)
+
+    def finished_before() -> bytearray:
+        if not any(work.glob(f"{identity}-*.sqlite")) and any(work.glob("*.sqlite")):
+            logger.info("Starting afresh: the earlier run had other prompts, settings or models.")
+        flags = bytearray(total)
+        with open_journal(journal_path) as journal:
+            absorb_other_journals(journal)
+            for number in journal.numbers():
+                flags[number] = True
+        return flags
+
+    def write_output() -> None:
+        with open_journal(journal_path) as journal, replacing(output) as path, path.open("w", encoding="utf-8") as file:
+            absorb_other_journals(journal)
+            if (found := sum(1 for _ in journal.numbers())) != total:
+                raise TenorError(f"Only {found:,} of {total:,} samples reached {work}. Run the same command again.")
+            file.writelines(line + "\n" for _, line in journal.lines())
+
+    is_done = on_main_process(finished_before)
+    if done := is_done.count(True):
+        logger.info(f"Carrying on: an earlier run finished {done:,} of {total:,} samples.")
+    engine, tokens = Engine(job.model), (total - done) / num_processes() * job.params.max_new_tokens
+    with open_journal(journal_path) as journal, progress("Generating", tokens) as advance:
+        for requests in _unfinished_requests(job, encoder, steer, is_done):
+            for samples in generate_samples(
+                engine, job.tokenizer, requests, job.params, job.chat, job.explain, advance
+            ):
+                journal.add((_number(job, sample), json.dumps(asdict(sample), default=str)) for sample in samples)
+    wait_for_everyone()
+    on_main_process(write_output)
+    logger.info(f"Wrote {total:,} samples to {output}.")
+
+
+def _number(job: BulkJob, sample: Sample | Sequence) -> int:
+    return sample.prompt_index * job.n + sample.sample_index
+
+
+def _unfinished_requests(
+    job: BulkJob, encoder: PromptEncoder, steer: BoundSteer, is_done: bytearray
+) -> Iterator[list[PromptRequest]]:
+    """This process's share of what is left, a few thousand sequences at a time."""
+
+    def one_by_one() -> Iterator[PromptRequest]:
+        for index, prompt in enumerate(job.prompts):
+            # Every process encodes every prompt, since a repeated one's draws depend on how often it came before.
+            sequences = encoder.sequences(index, prompt, steer)
+            if index % num_processes() == process_index():
+                for sequence in sequences:
+                    if not is_done[_number(job, sequence)]:
+                        yield PromptRequest(prompt, job.steer, [sequence])
+
+    requests = one_by_one()
+    while some := list(islice(requests, _SEQUENCES_AT_A_TIME)):
+        yield some

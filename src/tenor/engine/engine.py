@@ -1,0 +1,135 @@
+"""The step that every token goes through: schedule, run the model, sample.
+
+`generate`, the server, training's samples and the closing check all drive this one loop.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.engine.batch import Batch
+from tenor.engine.grouping import split_into_groups
+from tenor.engine.memory import Budget
+from tenor.engine.model_runner import ModelRunner
+from tenor.engine.sampler import ModelOutput, compute_logits, make_samplers
+from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.scheduler import Scheduler
+from tenor.engine.sequence import LogitsObserver, Sequence, SequenceGroup, stack_strengths, stack_tokens
+from tenor.models.head import Head
+from tenor.runtime.progress import Advance
+
+
+class Engine:
+    """Generates for any number of requests at once. One thread at a time.
+
+    A failure does not leave `step`. It ends the group at fault, and is kept as that group's `error`.
+    """
+
+    def __init__(self, model: PreTrainedModel, budget: Budget | None = None) -> None:
+        self._model, self._budget = model, budget or Budget.for_bulk(model.device)
+        self._scheduler = Scheduler(model, self._budget)
+        self._runner, self._head = ModelRunner(model), Head(model)
+
+    def add_request(
+        self,
+        sequences: Iterable[Sequence],
+        params: SamplingParams,
+        explain_with: PreTrainedTokenizerBase | None = None,
+        observer: LogitsObserver | None = None,
+    ) -> list[SequenceGroup]:
+        """Queue sequences for the next steps. To cancel the request, `end` the groups that this returns."""
+        groups = [
+            SequenceGroup(members, params, footprint, explain_with, observer)
+            for members, footprint in split_into_groups(self._model, sequences, params, self._budget)
+        ]
+        self._scheduler.waiting += groups
+        return groups
+
+    @torch.inference_mode()
+    def step(self) -> list[Sequence]:
+        """Read a chunk of the new prompts, and add a token to each running sequence. Returns those that finished."""
+        outputs: list[ModelOutput] = []
+        for batch, length in self._scheduler.schedule():
+            with self._scheduler.isolating_failure(batch):
+                hidden = self._forward(batch, length)
+                outputs += self._outputs(batch, length, hidden)
+        return self._sample(outputs)
+
+    def run(self, groups: list[SequenceGroup], advance: Advance = lambda _: None) -> Iterator[list[Sequence]]:
+        """Step until `groups` are done, and raise the first failure. Yields the sequences that each step finishes.
+
+        `advance` is told of the tokens generated, and of those that a sequence spares by ending early.
+        """
+        tokens_left = _tokens_left(groups)
+        while groups:
+            finished = self.step()
+            for group in groups:
+                if group.error:
+                    raise group.error
+            groups = [group for group in groups if group.sequences]
+            before, tokens_left = tokens_left, _tokens_left(groups)
+            advance(before - tokens_left)
+            if finished:
+                yield finished
+
+    def _forward(self, batch: Batch, length: int) -> Tensor:
+        """The vector that enters the head [rows, hidden_size], after the batch's first `length` positions."""
+        tokens, mask = stack_tokens(batch.groups)
+        strengths = stack_strengths(batch.groups)
+        return self._runner.last_hidden(tokens[:, :length], mask[:, :length], batch.cache, strengths)
+
+    def _outputs(self, batch: Batch, length: int, hidden: Tensor) -> list[ModelOutput]:
+        """Give each group its rows of `hidden`, unless its prompt is still being read."""
+        unread = batch.length - length
+        batch.is_prefilling = unread > 0
+        outputs = []
+        for group, rows in zip(batch.groups, hidden.split([len(group.rows) for group in batch.groups]), strict=True):
+            try:
+                if not unread:
+                    outputs.append(ModelOutput(group, rows, self._base_hidden(group, group.length, rows)))
+                # A group that reads its text again after a failure has helpers that are up to date already.
+                elif not group.generated:
+                    self._base_hidden(group, length, rows)
+                    group.steering.prefill(group.tokens, group.mask, length)
+            except Exception as error:
+                group.end(error)
+        return outputs
+
+    def _base_hidden(self, group: SequenceGroup, length: int, hidden: Tensor) -> Tensor:
+        """What the base model would have given in place of `hidden`. Only a layer shift makes it a second pass."""
+        if group.base_cache is None:
+            return hidden
+        return self._runner.last_hidden(group.tokens[:, :length], group.mask[:, :length], group.base_cache)
+
+    def _sample(self, outputs: list[ModelOutput]) -> list[Sequence]:
+        try:
+            samplers = make_samplers(self._head, outputs)
+            all_logits = compute_logits(self._head, samplers)
+        except Exception as error:
+            return self._sample_apart(outputs, error)
+        finished: list[Sequence] = []
+        for sampler, logits in zip(samplers, all_logits, strict=True):
+            try:
+                draws = sampler.sample(logits)
+            except Exception as error:
+                finished += self._sample_apart(sampler.outputs, error)
+                continue
+            for draw in draws:
+                try:
+                    finished += draw.append_to_group()
+                except Exception as error:
+                    draw.group.end(error)
+        return finished
+
+    def _sample_apart(self, outputs: list[ModelOutput], error: Exception) -> list[Sequence]:
+        """After shared work has failed, find the group at fault by repeating it for each. It changed no state."""
+        if len(outputs) == 1:
+            outputs[0].group.end(error)
+            return []
+        return [sequence for output in outputs for sequence in self._sample([output])]
+
+
+def _tokens_left(groups: list[SequenceGroup]) -> int:
+    return sum(len(group.sequences) * (group.params.max_new_tokens - group.generated) for group in groups)

@@ -1,0 +1,225 @@
+"""The key-value cache. This is the only module that touches the `Cache` classes of transformers."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from tenor.models.backbone import Backbone, forward_arguments
+from tenor.runtime.errors import TenorError
+
+# Each layer's keys and then its values, [rows, heads, positions, head_dim].
+KeysAndValues = Sequence[Tensor]
+
+# The argument's name differs between models, and between releases of transformers.
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+_SPARE_POSITIONS = 32
+_IS_ATTENTION_ONLY: WeakKeyDictionary[PreTrainedModel, bool] = WeakKeyDictionary()
+
+
+class KVCache:
+    """What a model remembers of one batch. It stays empty for a model that returns no `Cache`.
+
+    Args:
+        prefix: Keys and values of one row, which stand in for those of every row's first tokens.
+        joinable: Keep even the positions that have left a sliding window, so that two caches can be aligned.
+            Only for a model that `is_attention_only`.
+    """
+
+    def __init__(self, prefix: KeysAndValues = (), joinable: bool = False) -> None:
+        self._prefix = prefix
+        self._cache: Cache | None = DynamicCache() if joinable else None
+        self.length = 0
+        # Whether any row is padded. None until the runner has looked, since looking waits for an accelerator.
+        self.is_padded: bool | None = None
+
+    def for_forward(self, mask: Tensor) -> Cache | None:
+        """The cache to pass to the model, or None to let the model make one."""
+        if self._prefix and not self.length:
+            return _PrefixedCache(self._prefix, mask)
+        return self._cache
+
+    def update(self, returned: object, length: int) -> None:
+        """Keep the cache that the model `returned` after reading `length` positions."""
+        if not isinstance(returned, Cache):
+            return
+        if not self.length:
+            for index, layer in enumerate(getattr(returned, "layers", [])):
+                if type(layer) is DynamicLayer:
+                    returned.layers[index] = PreallocatedCacheLayer(layer)
+        self._cache, self.length = returned, length
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows, in this order. A row may be named more than once."""
+        if self._cache is not None and self.length:
+            self._cache.reorder_cache(rows)
+
+    def join(self, others: Sequence["KVCache"]) -> None:
+        """Put the rows of `others` after these, with the shorter ones padded on the left."""
+        for layer, *other_layers in zip(self._layers(), *(other._layers() for other in others), strict=True):
+            layer.join(other_layers)
+        self.length = max(cache.length for cache in (self, *others))
+        self.is_padded = None
+
+    def keep_last(self, length: int) -> None:
+        """Drop all but the last `length` positions, once the earlier ones hold only padding."""
+        if length < self.length:
+            for layer in self._layers():
+                layer.keep_last(length)
+            self.length, self.is_padded = length, None
+
+    def rewind(self, length: int) -> None:
+        """Forget all that was read past the first `length` positions."""
+        if layers := self._layers():
+            for layer in layers:
+                layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
+            self.length = length
+        else:
+            # A sliding window or a recurrent state has already dropped what going back would need.
+            self._cache, self.length = None, 0
+
+    def _layers(self) -> list["PreallocatedCacheLayer"]:
+        """The cache's layers if each holds every position, and otherwise none."""
+        layers = getattr(self._cache, "layers", [])
+        return layers if all(type(layer) is PreallocatedCacheLayer for layer in layers) else []
+
+
+class PreallocatedCacheLayer(DynamicLayer):
+    """A layer's cache with room to grow. The stock one copies itself whole for each new token.
+
+    `keys` and `values` are views of the filled part of two larger buffers.
+    """
+
+    def __init__(self, filled: DynamicLayer) -> None:
+        self.__dict__.update(filled.__dict__)
+        self._buffers: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start, added = self.keys.shape[-2], key_states.shape[-2]
+        if not self._buffers or start + added > self._buffers[0].shape[-2]:
+            self._buffers = [_with_room(states, added) for states in (self.keys, self.values)]
+        self._buffers[0].narrow(-2, start, added).copy_(key_states)
+        self._buffers[1].narrow(-2, start, added).copy_(value_states)
+        self._show(start + added)
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if length := self.get_seq_length():
+            rows = beam_idx.to(self.keys.device)
+            # Selecting from the buffers brings the spare room along, in one copy.
+            self._buffers = [buffer.index_select(0, rows) for buffer in self._buffers or (self.keys, self.values)]
+            self._show(length)
+
+    def join(self, others: Sequence["PreallocatedCacheLayer"]) -> None:
+        layers = [self, *others]
+        length = max(layer.get_seq_length() for layer in layers)
+        self._buffers = [
+            _stacked([layer.keys for layer in layers], length),
+            _stacked([layer.values for layer in layers], length),
+        ]
+        self._show(length)
+
+    def keep_last(self, length: int) -> None:
+        dropped = self.get_seq_length() - length
+        self._buffers = [buffer[..., dropped:, :] for buffer in self._buffers or (self.keys, self.values)]
+        self._show(length)
+
+    def _show(self, length: int) -> None:
+        self.keys = self._buffers[0].narrow(-2, 0, length)
+        self.values = self._buffers[1].narrow(-2, 0, length)
+
+
+def _with_room(states: Tensor, added: int) -> Tensor:
+    length = states.shape[-2]
+    buffer = states.new_empty(*states.shape[:-2], length + added + _SPARE_POSITIONS, states.shape[-1])
+    buffer[..., :length, :] = states
+    return buffer
+
+
+def _stacked(parts: Sequence[Tensor], length: int) -> Tensor:
+    """One buffer with the rows of all `parts`, each padded on the left to `length`."""
+    rows = [len(part) for part in parts]
+    _, heads, _, head_dim = parts[0].shape
+    buffer = parts[0].new_empty(sum(rows), heads, length + _SPARE_POSITIONS, head_dim)
+    for target, part in zip(buffer.split(rows), parts, strict=True):
+        padding = length - part.shape[2]
+        # Attention gives padding a weight of 0, but 0 times what was left in memory may be NaN.
+        target[:, :, :padding] = 0
+        target[:, :, padding:length] = part
+    return buffer
+
+
+class _PrefixedCache(DynamicCache):
+    """The prefix goes after each row's padding, not before it, where it would fall out of a sliding window early."""
+
+    def __init__(self, prefix: KeysAndValues, mask: Tensor) -> None:
+        super().__init__()
+        self._prefix = prefix
+        padding = (mask == 0).sum(1)
+        self._positions = padding[:, None, None, None] + torch.arange(prefix[0].shape[2], device=mask.device)[:, None]
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.get_seq_length(layer):
+            keys, values = self._replaced(keys, 2 * layer), self._replaced(values, 2 * layer + 1)
+        return super().update(keys, values, layer, *args, **kwargs)
+
+    def _replaced(self, states: Tensor, index: int) -> Tensor:
+        prefix = self._prefix[index].to(states).expand(len(states), -1, -1, -1)
+        return states.scatter(2, self._positions.to(states.device).expand_as(prefix), prefix)
+
+
+def prefix_inputs(model: PreTrainedModel, prefix: KeysAndValues, mask: Tensor) -> dict[Any, Any]:
+    """Inputs for one pass in which `prefix` stands in for the keys and values of each row's first tokens."""
+    return {cache_argument(model): _PrefixedCache(prefix, mask), "use_cache": True}
+
+
+def cache_from_tensors(past: KeysAndValues) -> Cache:
+    """A cache through which gradients flow back to `past`."""
+    cache = DynamicCache()
+    for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+        cache.update(keys, values, layer)
+    return cache
+
+
+def tensors_of(cache: Cache) -> KeysAndValues:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def cache_argument(model: PreTrainedModel) -> Any:
+    """The name under which the model takes and returns its cache, or None if it has none."""
+    arguments = forward_arguments(model)
+    return next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
+
+
+def cache_bytes_per_token(model: PreTrainedModel) -> int:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cached_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * config.num_hidden_layers * cached_heads * head_dim * model.dtype.itemsize
+
+
+@torch.no_grad()
+def is_attention_only(model: PreTrainedModel) -> bool:
+    """Whether every layer caches keys and values and nothing else, found by running one token."""
+    if model not in _IS_ATTENTION_ONLY:
+        token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        _, output = Backbone(model)(input_ids=token, attention_mask=token + 1, use_cache=True)
+        layers: list[Any] = getattr(output.get(cache_argument(model)), "layers", None) or [None]
+        # The exact type, since a hybrid's layers subclass these and add a recurrent state.
+        _IS_ATTENTION_ONLY[model] = all(
+            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.get_seq_length() for layer in layers
+        )
+    return _IS_ATTENTION_ONLY[model]
+
+
+def require_keys_and_values(model: PreTrainedModel, method: str) -> None:
+    if not is_attention_only(model):
+        raise TenorError(
+            f"{method} works on the attention keys and values of every layer, which {type(model).__name__} does not "
+            "keep. Use another method."
+        )

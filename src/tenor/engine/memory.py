@@ -1,0 +1,89 @@
+"""How much work the engine takes on at once, and how much memory a sequence needs."""
+
+import sys
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from tenor.engine.kv_cache import cache_bytes_per_token
+from tenor.engine.model_runner import reads_in_chunks
+from tenor.interventions.steering import BoundSteer
+from tenor.models.head import head_shape
+
+_BULK_MEMORY = 1 << 30
+_BULK_PREFILL_TOKENS = 4096
+# Past this, a processor is already busy, and larger tensors only miss its cache.
+_MAX_CPU_ROWS = 256
+# A processor reads this many tokens in the time of a few decoding steps, which is as long as streams should wait.
+_CPU_SERVING_TOKENS = 96
+_ACCELERATOR_SERVING_TOKENS = 2048
+# While it is sampled, a row holds a few float32 copies of its logits.
+_BYTES_A_LOGIT = 3 * 4
+# A forward pass holds about this many float32 vectors of the hidden size for each token.
+_BYTES_AN_ACTIVATION = 16 * 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The scheduler's limits. A group that exceeds them by itself runs alone."""
+
+    # The most prompt tokens that one step reads.
+    prefill_tokens: int
+    # The most tokens that one step generates, which is one for each sequence in progress.
+    decode_tokens: int
+    # Bytes for the sequences in progress, counted at the length that they may grow to.
+    memory: int
+
+    @classmethod
+    def for_bulk(cls, device: torch.device, batch_size: int | None = None) -> Self:
+        """For throughput, where nobody watches the tokens arrive. A `batch_size` is obeyed whatever it takes."""
+        if batch_size:
+            return cls(_BULK_PREFILL_TOKENS, batch_size, sys.maxsize)
+        decode_tokens = _MAX_CPU_ROWS if device.type == "cpu" else sys.maxsize
+        memory = _free_memory(device) // 2 if device.type == "cuda" else _BULK_MEMORY
+        return cls(_BULK_PREFILL_TOKENS, decode_tokens, memory)
+
+    @classmethod
+    def for_serving(cls, device: torch.device, batch_size: int | None = None, memory: int | None = None) -> Self:
+        """For short steps, so that streams keep flowing."""
+        tokens = _CPU_SERVING_TOKENS if device.type == "cpu" else _ACCELERATOR_SERVING_TOKENS
+        # The host's memory is shared with every other program, so less of it is taken.
+        memory = memory or _free_memory(device) // (2 if device.type == "cuda" else 4)
+        return cls(tokens, batch_size or tokens, memory)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that one sequence takes, in the model and in its steer's helper models."""
+
+    per_token: int
+    per_prompt_token: int
+    fixed: int
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, steer: BoundSteer) -> Self:
+        models = [model, *steer.helpers]
+        if steer.shifts_layers:
+            # The base model may have to run beside the shifted one.
+            models.append(model)
+        vocabulary, hidden_size = head_shape(model)
+        return cls(
+            per_token=sum(map(cache_bytes_per_token, models)),
+            # A chunk's activations do not grow with the prompt.
+            per_prompt_token=0 if reads_in_chunks(model) else _BYTES_AN_ACTIVATION * hidden_size,
+            fixed=_BYTES_A_LOGIT * vocabulary * len(models),
+        )
+
+    def total(self, sequences: int, prompt_length: int, new_tokens: int) -> int:
+        caches = self.per_token * (prompt_length + new_tokens)
+        return sequences * (caches + self.per_prompt_token * prompt_length + self.fixed)
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + held_unused

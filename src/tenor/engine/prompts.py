@@ -1,0 +1,94 @@
+"""From a prompt to the sequences that sample it: its tokens, checked against the context, and their random keys."""
+
+import secrets
+from collections import Counter
+from functools import cache, partial
+from numbers import Integral
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.data.samples import Prompt
+from tenor.engine.rng import row_key
+from tenor.engine.sequence import Sequence
+from tenor.interventions.steering import BoundSteer
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, encode_prompt, prompt_text
+from tenor.models.loading import context_length
+from tenor.runtime.errors import TenorError, shortened
+
+_TOKENS_OF_CONTEXT = 8
+
+
+class PromptTooLong(TenorError):
+    pass
+
+
+def context_limit(model: PreTrainedModel, steer: BoundSteer) -> int | None:
+    """The most tokens that the model, and each helper of the steer, can read."""
+    limits = [context_length(model)]
+    for intervention in steer.logits_interventions:
+        helper_limits = filter(None, map(context_length, intervention.helpers))
+        limits += [limit - intervention.extra_positions for limit in helper_limits]
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+class PromptEncoder:
+    """Encodes the prompts of one request, in order.
+
+    Args:
+        new_tokens: The room that each prompt must leave in the context.
+        n: Samples for each prompt.
+        chat: Send each string as a user's turn.
+        seed: Serves every prompt that has no seed of its own. None draws a fresh one.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, new_tokens: int, n: int, chat: bool, seed: Any
+    ) -> None:
+        self._model, self._tokenizer, self._new_tokens = model, tokenizer, new_tokens
+        self._n, self._chat = n, chat
+        self._seed = secrets.randbits(63) if seed is None else seed
+        self._limit_of = cache(partial(context_limit, model))
+        self._times_seen: Counter[int] = Counter()
+
+    def sequences(self, index: int, prompt: Prompt, steer: BoundSteer, seed: Any = None) -> list[Sequence]:
+        tokens = self.tokens(index, prompt, steer)
+        prompt_key = self._prompt_key(tokens, seed)
+        return [Sequence(tokens, steer, index, sample, row_key(prompt_key, sample)) for sample in range(self._n)]
+
+    def tokens(self, index: int, prompt: Prompt, steer: BoundSteer) -> list[int]:
+        limit, new, too_long = self._limit_of(steer), self._new_tokens, f"Prompt {index + 1} is too long"
+        if limit and (characters := len(prompt_text(prompt))) > limit * MAX_CHARACTERS_A_TOKEN:
+            raise PromptTooLong(
+                f"{too_long}: {characters:,} characters, for a context of {limit:,} tokens. Shorten it."
+            )
+        tokens = encode_prompt(self._tokenizer, prompt, self._chat)
+        if limit and len(tokens) + new > limit:
+            room = limit - len(tokens)
+            alternative = f", or set max_new_tokens to {room:,} or less" if room > 0 else ""
+            raise PromptTooLong(
+                f"{too_long}: its {len(tokens):,} tokens and {new:,} new ones do not fit the model's context of "
+                f"{limit:,}. Shorten it{alternative}."
+            )
+        if max(tokens) >= self._model.get_input_embeddings().weight.shape[0]:
+            raise TenorError(f"Prompt {index + 1} has a token that the model lacks. Use the model's own tokenizer.")
+        return tokens
+
+    def _prompt_key(self, tokens: list[int], prompt_seed: Any) -> int:
+        """A key from the prompt's seed and tokens and not its place, so that other prompts do not change it.
+
+        Under one seed for all, the copies of a repeated prompt still differ from each other.
+        """
+        seed = self._seed if prompt_seed is None else prompt_seed
+        if not isinstance(seed, Integral):
+            raise TenorError(f"A seed must be a whole number, not {shortened(repr(seed))}.")
+        identity = row_key(tokens)
+        key = row_key(int(seed), tokens, self._times_seen[identity])
+        if prompt_seed is None:
+            self._times_seen[identity] += 1
+        return key
+
+
+def decoding_context(sequence: Sequence, prompt: Prompt, chat: bool) -> list[int]:
+    """The tokens to decode the new text after. There are none where it starts a turn of a chat."""
+    return sequence.prompt_tokens[-_TOKENS_OF_CONTEXT:] if isinstance(prompt, str) and not chat else []

@@ -1,0 +1,145 @@
+"""Deciding what each step runs: which groups start, which share a batch, and how much of a prompt is read."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from transformers import PreTrainedModel
+
+from tenor.engine.batch import Batch
+from tenor.engine.kv_cache import is_attention_only
+from tenor.engine.memory import Budget
+from tenor.engine.model_runner import reads_in_chunks, takes_padding
+from tenor.engine.sequence import SequenceGroup
+from tenor.runtime.logging import logger
+
+# Padding up to this many positions costs less than the second forward pass that it saves.
+_FREE_PADDING = 64
+
+
+def can_share_batch(shortest: int, longest: int) -> bool:
+    """Padding costs as much memory and attention as text, so a far longer row runs in a batch of its own."""
+    return longest <= 2 * shortest + _FREE_PADDING
+
+
+class Scheduler:
+    def __init__(self, model: PreTrainedModel, budget: Budget) -> None:
+        self._device, self._budget = model.device, budget
+        self._can_chunk = reads_in_chunks(model)
+        self._can_join = is_attention_only(model) and takes_padding(model)
+        self.waiting: deque[SequenceGroup] = deque()
+        self.batches: list[Batch] = []
+
+    def schedule(self) -> list[tuple[Batch, int]]:
+        """The batches to run in this step, each with the length up to which the model reads it."""
+        self._drop_finished()
+        self._join_batches()
+        self._admit()
+        decoding = [(batch, batch.length) for batch in self.batches if not batch.is_prefilling]
+        return decoding + self._prefill_chunks()
+
+    @contextmanager
+    def isolating_failure(self, batch: Batch) -> Iterator[None]:
+        """Work on a batch's cache. If that fails, only the group at fault is to end.
+
+        The cache is then in no known state, and nothing says which group was the cause. So each starts again from its
+        tokens in a batch of its own, where the same failure can have only one cause.
+        """
+        try:
+            yield
+        except Exception as error:
+            self.batches.remove(batch)
+            if len(batch.groups) == 1:
+                batch.groups[0].end(error)
+            else:
+                logger.warning("A batch failed. Each of its requests carries on alone.", exc_info=error)
+                self.batches += [Batch([group], joinable=False) for group in batch.groups]
+
+    def _drop_finished(self) -> None:
+        for batch in list(self.batches):
+            with self.isolating_failure(batch):
+                batch.drop_finished()
+        self.batches = [batch for batch in self.batches if batch.groups]
+
+    def _join_batches(self) -> None:
+        """Join decoding batches of similar length, so that they share one pass through the weights."""
+        candidates = [batch for batch in self.batches if batch.joinable and not batch.is_prefilling]
+        candidates.sort(key=lambda batch: batch.length)
+        while len(candidates) > 1:
+            first, joining = candidates.pop(0), list[Batch]()
+            while candidates and self._is_worth_joining([first, *joining, candidates[0]]):
+                joining.append(candidates.pop(0))
+            if joining:
+                self.batches = [batch for batch in self.batches if batch not in joining]
+                with self.isolating_failure(first):
+                    first.join(joining)
+
+    def _is_worth_joining(self, batches: list[Batch]) -> bool:
+        groups = [group for batch in batches for group in batch.groups]
+        others = [batch.groups for batch in self.batches if batch not in batches]
+        return _are_of_similar_length(groups) and _memory([groups, *others]) <= self._budget.memory
+
+    def _admit(self) -> None:
+        """Start groups in order of arrival, so that small requests cannot keep a large one waiting for ever."""
+        starting: list[list[SequenceGroup]] = []
+        while self.waiting:
+            group = self.waiting[0]
+            if not group.sequences:
+                self.waiting.popleft()
+                continue
+            # Short prompts that arrive together are read in one pass.
+            if starting and self._fit_one_pass([*starting[-1], group]):
+                proposed = [*starting[:-1], [*starting[-1], group]]
+            else:
+                proposed = [*starting, [group]]
+            if (self.batches or starting) and not self._has_room_for(proposed):
+                break
+            self.waiting.popleft()
+            try:
+                group.start(self._device)
+            except Exception as error:
+                group.end(error)
+            else:
+                starting = proposed
+        self.batches += [Batch(groups, self._can_join) for groups in starting]
+
+    def _fit_one_pass(self, groups: list[SequenceGroup]) -> bool:
+        tokens = sum(len(group.rows) for group in groups) * max(group.length for group in groups)
+        return self._can_join and tokens <= self._budget.prefill_tokens and _are_of_similar_length(groups)
+
+    def _has_room_for(self, starting: list[list[SequenceGroup]]) -> bool:
+        batches = [*(batch.groups for batch in self.batches), *starting]
+        decode_tokens = sum(len(group.sequences) for groups in batches for group in groups)
+        return decode_tokens <= self._budget.decode_tokens and _memory(batches) <= self._budget.memory
+
+    def _prefill_chunks(self) -> list[tuple[Batch, int]]:
+        """Share the step's prompt tokens. Batches take turns, so a short prompt does not wait for all of a long one."""
+        chunks: list[tuple[Batch, int]] = []
+        tokens_left = self._budget.prefill_tokens
+        for batch in [batch for batch in self.batches if batch.is_prefilling]:
+            positions = batch.length - batch.cache.length
+            if positions * batch.num_rows > tokens_left:
+                if chunks:
+                    break
+                if self._can_chunk:
+                    positions = max(1, tokens_left // batch.num_rows)
+            chunks.append((batch, batch.cache.length + positions))
+            tokens_left -= positions * batch.num_rows
+            self.batches.remove(batch)
+            self.batches.append(batch)
+        return chunks
+
+
+def _are_of_similar_length(groups: list[SequenceGroup]) -> bool:
+    lengths = [group.length for group in groups]
+    return can_share_batch(min(lengths), max(lengths))
+
+
+def _memory(batches: Iterable[list[SequenceGroup]]) -> int:
+    """The bytes that batches of these groups may grow to, padding included."""
+    total = 0
+    for groups in batches:
+        length = max(group.length for group in groups)
+        for group in groups:
+            total += group.footprint.total(len(group.sequences), length, group.params.max_new_tokens - group.generated)
+    return total

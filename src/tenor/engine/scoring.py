@@ -1,0 +1,54 @@
+"""Running the engine for Tenor's own needs: the base model's samples, and a steer's logits along given texts."""
+
+from collections.abc import Iterable
+
+import torch
+from transformers import PreTrainedModel
+
+from tenor.engine.engine import Engine
+from tenor.engine.rng import row_key
+from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.sequence import LogitsObserver, Sequence
+from tenor.interventions.steering import BoundSteer
+from tenor.models.encoding import Encoded
+from tenor.runtime.progress import progress
+
+
+def sample_base_model(model: PreTrainedModel, prompts: list[list[int]], params: SamplingParams) -> list[Encoded]:
+    """One unsteered sample after each prompt, with its end token if it has one. Seeded from torch's generator."""
+    seed, unsteered = int(torch.randint(2**62, ())), BoundSteer()
+    sequences = [Sequence(prompt, unsteered, index, key=row_key(seed, index)) for index, prompt in enumerate(prompts)]
+    _run("Sampling the model's own text", model, sequences, params)
+    texts = []
+    for sequence in sequences:
+        ending = [] if sequence.end_token is None else [sequence.end_token]
+        texts.append(Encoded(sequence.prompt_tokens, sequence.tokens + ending))
+    return texts
+
+
+def observe_texts(
+    title: str, model: PreTrainedModel, texts: Iterable[tuple[Encoded, BoundSteer]], observer: LogitsObserver
+) -> None:
+    """Step through each text under its steer, as if generating it, and show `observer` the logits before each token.
+
+    A sequence's `prompt_index` is its text's place in `texts`.
+    """
+    sequences = [
+        Sequence(text.context, steer, index, forced_tokens=text.text) for index, (text, steer) in enumerate(texts)
+    ]
+    longest = max(len(sequence.forced_tokens or []) for sequence in sequences)
+    _run(title, model, sequences, SamplingParams(max_new_tokens=longest), observer)
+
+
+def _run(
+    title: str,
+    model: PreTrainedModel,
+    sequences: list[Sequence],
+    params: SamplingParams,
+    observer: LogitsObserver | None = None,
+) -> None:
+    engine = Engine(model)
+    groups = engine.add_request(sequences, params, observer=observer)
+    with progress(title, len(sequences) * params.max_new_tokens) as advance:
+        for _ in engine.run(groups, advance):
+            pass

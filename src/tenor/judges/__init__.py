@@ -1,0 +1,1 @@
+"""Classifiers that score a text for a label: loading, running and training them."""

@@ -1,0 +1,108 @@
+"""Copies of the base model to fine-tune, in full or by LoRA. They share its frozen weights, and always its head."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tenor.models.twin import ModuleT, frozen_twin
+from tenor.runtime.errors import TenorError
+
+Tuning = Literal["auto", "full", "lora"]
+
+MISMATCH = "The control's weights do not match its tenor.json. Copy it again, or train it."
+# Full fine-tuning takes 16 bytes a weight. This admits the papers' GPT-2 medium.
+_MAX_WEIGHTS_FOR_FULL = 400_000_000
+# Saved controls have this in their weights' names.
+_ADAPTER = "guider"
+
+
+def choose_tuning(model: PreTrainedModel, wanted: Tuning, option: str) -> Tuning:
+    """Settle 'auto', and refuse what cannot be done to this model. `option` is the name that the user sets it by."""
+    can_train_in_full = all(
+        type(weight) is nn.Parameter and weight.is_floating_point() for weight in model.parameters()
+    )
+    small = model.num_parameters() <= _MAX_WEIGHTS_FOR_FULL
+    kind: Tuning = wanted if wanted != "auto" else "full" if small and can_train_in_full else "lora"
+    if kind == "full" and not can_train_in_full:
+        raise TenorError(f"A quantised model cannot be fine-tuned in full. Set {option}=lora.")
+    if kind == "lora" and getattr(model, "peft_config", None):
+        raise TenorError("This model already has an adapter. Merge it first, with merge_and_unload().")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise TenorError("Part of this model is offloaded, and cannot be trained through. Load all of it on devices.")
+    return kind
+
+
+def tunable_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int) -> PreTrainedModel:
+    """The base model's equal, whose trainable weights are its own and in float32: small steps vanish in bfloat16."""
+    tuned = _unfrozen_twin(model, kind, lora_rank)
+    for weight in trainable_weights(tuned).values():
+        weight.data = weight.data.to(torch.float32, copy=True)
+    return tuned
+
+
+def trainable_weights(tuned: PreTrainedModel) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in tuned.named_parameters() if weight.requires_grad}
+
+
+def tuned_weights(tuned: PreTrainedModel) -> dict[str, Tensor]:
+    """What differs from the base model."""
+    return {name: weight.detach().cpu().contiguous() for name, weight in trainable_weights(tuned).items()}
+
+
+def restore_tuned(
+    model: PreTrainedModel, kind: Tuning, lora_rank: int, weights: Mapping[str, Tensor]
+) -> PreTrainedModel:
+    # LoRA's random start is overwritten at once, and must not move the caller's generator.
+    with torch.random.fork_rng(devices=[]):
+        tuned = _unfrozen_twin(model, kind, lora_rank)
+    trainable = trainable_weights(tuned)
+    if {name: weight.shape for name, weight in trainable.items()} != {name: w.shape for name, w in weights.items()}:
+        raise TenorError("The control's weights do not fit this model's layers. Use the model that it was trained for.")
+    for name, weight in trainable.items():
+        weight.data = weights[name].to(weight.device)
+    return tuned.requires_grad_(False)
+
+
+def restore_module(blank: Callable[[], ModuleT], weights: Mapping[str, Tensor]) -> ModuleT:
+    """A method's own network, frozen, from a function that makes one of its shape."""
+    # On the meta device, nothing is drawn from the caller's random generator.
+    with torch.device("meta"):
+        module = blank()
+    try:
+        module.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        raise TenorError(MISMATCH) from error
+    return module.eval().requires_grad_(False)
+
+
+def with_prefix(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {prefix + name: weight for name, weight in weights.items()}
+
+
+def under_prefix(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+
+
+def _unfrozen_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int) -> PreTrainedModel:
+    tuned = frozen_twin(model)
+    if kind == "lora":
+        _add_lora(tuned, lora_rank)
+    else:
+        # A tied head is the input embedding too, which so stays frozen.
+        head = {id(weight) for weight in tuned.get_output_embeddings().parameters()}
+        for weight in tuned.float().parameters():
+            weight.requires_grad_(id(weight) not in head)
+    return tuned
+
+
+def _add_lora(tuned: PreTrainedModel, rank: int) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    with warnings.catch_warnings():
+        # PEFT corrects this setting for each layer by itself, and says so for GPT-2.
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), tuned, _ADAPTER)

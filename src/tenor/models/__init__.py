@@ -1,0 +1,1 @@
+"""Loading a base model, and reaching into it without changing it."""

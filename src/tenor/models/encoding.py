@@ -1,0 +1,108 @@
+"""Prompts and training texts as tokens, with or without a chat template."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from tenor.data.samples import Messages, Prompt
+from tenor.runtime.errors import TenorError, first_line
+
+# Many templates refuse an assistant's turn that answers nothing.
+_STAND_IN_REQUEST = "Say something."
+# No vocabulary averages tokens this long, so text past it can be cut or refused without being tokenized.
+MAX_CHARACTERS_A_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A text to learn or score, after the context that precedes it. The context is never empty."""
+
+    context: list[int]
+    text: list[int]
+    was_cut: bool = False
+
+    def __len__(self) -> int:
+        return len(self.context) + len(self.text)
+
+
+def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return token
+    raise TenorError("This tokenizer has no start or end token to begin a text with. Set its bos_token.")
+
+
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, chat: bool) -> list[int]:
+    if chat or not isinstance(prompt, str):
+        return plain_tokens(tokenizer, _render(tokenizer, _messages(prompt), open_turn=True))
+    tokens = tokenizer(prompt, verbose=False)["input_ids"]
+    # A tokenizer that closes every text with its end token would make the model start a new one.
+    if tokens[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token):
+        tokens = tokens[:-1]
+    return tokens or [start_token(tokenizer)]
+
+
+def encode_example(
+    tokenizer: PreTrainedTokenizerBase, text: str, prompt: Prompt | None, chat: bool, max_length: int
+) -> Encoded:
+    """A chat model reads the text as the assistant's turn, end of turn included. Any other continues the prompt."""
+    text = text[: max_length * MAX_CHARACTERS_A_TOKEN]
+    if chat:
+        messages = _messages(prompt or _STAND_IN_REQUEST)
+        opening = _render(tokenizer, messages, open_turn=True)
+        whole = _render(tokenizer, [*messages, {"role": "assistant", "content": text}], open_turn=False)
+        # Some templates open a turn to be generated differently from one that is complete.
+        split = len(opening) if whole.startswith(opening) else whole.rfind(text)
+        if split <= 0:
+            raise TenorError("The chat template does not write the assistant's text out. Train with chat=false.")
+        context, tokens = plain_tokens(tokenizer, whole[:split]), plain_tokens(tokenizer, whole[split:].rstrip())
+    else:
+        lead = prompt_text(prompt) if prompt else ""
+        context = [start_token(tokenizer), *plain_tokens(tokenizer, lead)]
+        tokens = plain_tokens(tokenizer, f" {text}" if lead else text)
+    return Encoded(context[-max_length:], tokens[:max_length], max(len(context), len(tokens)) > max_length)
+
+
+def prompt_text(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+
+
+def plain_tokens(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def pad_left(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Tokens and mask [rows, length]. A row is padded with its own first token, so padding adds none to penalise."""
+    length = max(map(len, rows))
+    tokens = [[row[0]] * (length - len(row)) + list(row) for row in rows]
+    mask = [[0] * (length - len(row)) + [1] * len(row) for row in rows]
+    return torch.tensor(tokens, device=device), torch.tensor(mask, device=device)
+
+
+def by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+    """Indices in batches of similar length, each of at most `max_tokens` with its padding, or of one row."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > max_tokens:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def _messages(prompt: Prompt) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _render(tokenizer: PreTrainedTokenizerBase, messages: Messages, *, open_turn: bool) -> str:
+    if not tokenizer.chat_template:
+        raise TenorError("This model has no chat template. Turn chat off and give plain text, or use a chat model.")
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn)
+    except TemplateError as error:
+        raise TenorError(f"The model's chat template refuses these messages: {first_line(error)}") from error

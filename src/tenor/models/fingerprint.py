@@ -1,0 +1,90 @@
+"""Recognising the model that a control was trained for."""
+
+import hashlib
+import json
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.models.head import head_shape
+from tenor.models.loading import model_name
+from tenor.models.records import BaseModelRecord, Fingerprint
+from tenor.runtime.errors import TenorError, warn
+
+_SAMPLED_TENSORS = 128
+_SAMPLES_A_TENSOR = 4
+# Rounding to bfloat16 moves a weight by up to 2⁻⁸ of its size, and float16 flushes the tiniest.
+_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-7, 1e-6
+
+_VOCABULARIES: WeakKeyDictionary[PreTrainedTokenizerBase, str] = WeakKeyDictionary()
+
+
+def record_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> BaseModelRecord:
+    names = [name for name, _ in model.named_parameters()]
+    stride = -(-len(names) // _SAMPLED_TENSORS)
+    fingerprint = Fingerprint(
+        shape=_shape(model),
+        vocabulary_sha256=vocabulary_hash(tokenizer),
+        weight_samples=_weight_samples(model, set(names[::stride])),
+    )
+    return BaseModelRecord(name=model_name(model), fingerprint=fingerprint)
+
+
+def check_model(record: BaseModelRecord, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    """Refuse another shape or vocabulary, and warn of other weights."""
+    expected = record.fingerprint
+    trained_for = f"The control was trained for {record.name or 'another model'}"
+    mend = "Use that model, or train a control for this one."
+    for key, found in _shape(model).items():
+        if expected.shape.get(key) != found:
+            raise TenorError(f"{trained_for} ({key} {expected.shape.get(key)}), but this model has {found}. {mend}")
+    if tokenizer is not None and vocabulary_hash(tokenizer) != expected.vocabulary_sha256:
+        raise TenorError(f"{trained_for}, whose tokenizer has another vocabulary than this one. {mend}")
+    found_samples = _weight_samples(model, set(expected.weight_samples))
+    found_values = [value for samples in found_samples.values() for value in samples]
+    expected_values = [value for name in found_samples for value in expected.weight_samples[name]]
+    if len(found_values) != len(expected_values) or not torch.allclose(
+        torch.tensor(found_values), torch.tensor(expected_values), _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING
+    ):
+        warn(f"{trained_for}, and this model has the same shape but other weights. It may steer less well.")
+
+
+def check_same_base(first: BaseModelRecord, second: BaseModelRecord) -> None:
+    one, other = first.fingerprint, second.fingerprint
+    if (one.shape, one.vocabulary_sha256) != (other.shape, other.vocabulary_sha256):
+        raise TenorError(
+            f"These controls cannot be mixed: one is for {first.name or 'one model'} and the other for "
+            f"{second.name or 'another'}. Train both for the same model."
+        )
+
+
+def vocabulary_hash(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Added tokens are left out, since users often add one for padding."""
+    if tokenizer not in _VOCABULARIES:
+        tokens = sorted(
+            (index, token) for token, index in tokenizer.get_vocab().items() if index < tokenizer.vocab_size
+        )
+        _VOCABULARIES[tokenizer] = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+    return _VOCABULARIES[tokenizer]
+
+
+def _shape(model: PreTrainedModel) -> dict[str, str | int]:
+    vocabulary, hidden_size = head_shape(model)
+    config = model.config.get_text_config()
+    return {
+        "architecture": config.model_type,
+        "layers": config.num_hidden_layers,
+        "width": hidden_size,
+        "vocabulary": vocabulary,
+    }
+
+
+def _weight_samples(model: PreTrainedModel, names: set[str]) -> dict[str, list[float]]:
+    """A few evenly spaced values of each named tensor that can be read: not a quantised or offloaded one."""
+    samples = {}
+    for name, weight in model.named_parameters():
+        if name in names and type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta:
+            spaced = weight.detach().flatten()[:: weight.numel() // _SAMPLES_A_TENSOR + 1]
+            samples[name] = [float(f"{value:.6g}") for value in spaced.tolist()]
+    return samples

@@ -1,0 +1,125 @@
+"""Loading a model and its tokenizer by name, and refusing what is not a causal language model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from tenor.runtime.errors import TenorError, first_line, unknown
+from tenor.runtime.hub import is_hub_id
+
+ModelName = str | os.PathLike[str]
+
+VIEW_MARK = "_tenor_steer"
+_BALANCED = "balanced"
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name in ("auto", _BALANCED):
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise TenorError(f"Device {name!r} cannot be used here ({first_line(error)}). Try 'auto' or 'cpu'.") from error
+    return torch.device(name)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    if name not in _DTYPES:
+        raise unknown("dtype", name, ["auto", *_DTYPES])
+    return _DTYPES[name]
+
+
+def from_pretrained(loader: Any, kind: str, name: ModelName, **arguments: Any) -> Any:
+    source = os.path.expanduser(name)  # noqa: PTH111 (a Path would turn a Hub id's slash round on Windows)
+    if not (Path(source).is_dir() or is_hub_id(source) or is_hub_id(f"owner/{source}")):
+        raise TenorError(f"Cannot load the {kind} {name}: there is no such folder, and it is not a Hub id. Check it.")
+    try:
+        return loader.from_pretrained(source, trust_remote_code=False, **arguments)
+    # A missing, gated or damaged model surfaces as an error of whichever library met it first.
+    except Exception as error:
+        raise TenorError(
+            f"Cannot load the {kind} {name}: {first_line(error).rstrip('.')}. Name a Hugging Face model id or a "
+            "model's folder, and run `hf auth login` if it is gated."
+        ) from error
+
+
+def load_weights(loader: Any, kind: str, name: ModelName, device: str = "auto", dtype: str = "auto") -> Any:
+    """Load a model in which no weight was left at random."""
+    place = choose_device(device)
+    arguments = {"dtype": choose_dtype(dtype, place), "device_map": _BALANCED if device == _BALANCED else None}
+    model, report = from_pretrained(loader, kind, name, output_loading_info=True, **arguments)
+    if missing := sorted(report["missing_keys"]):
+        raise TenorError(f"{name} is not a trained {kind}: it has no weights for {missing[0]}. Name one that is.")
+    return (model if device == _BALANCED else model.to(place)).eval()
+
+
+def load_model(name: ModelName, device: str = "auto", dtype: str = "auto") -> PreTrainedModel:
+    config = from_pretrained(AutoConfig, "model", name)
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or _reads_both_ways(config):
+        raise _not_causal(f"{name} (a {config.model_type} model)")
+    return load_weights(AutoModelForCausalLM, "causal language model", name, device, dtype)
+
+
+def load_tokenizer(name: ModelName) -> PreTrainedTokenizerBase:
+    tokenizer = from_pretrained(AutoTokenizer, "tokenizer of", name)
+    # For a folder with no tokenizer files, transformers builds an empty tokenizer and says nothing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise TenorError(f"{name} has no tokenizer. Save the model's tokenizer in the same folder.")
+    return tokenizer
+
+
+def base_model(model: Any) -> PreTrainedModel:
+    """The causal language model inside whatever the caller passed: a compiled model or a PEFT model wraps one."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, VIEW_MARK):
+        raise TenorError("This model is already a steered view. Pass the base model, and add the steers together.")
+    if hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise TenorError("A prompt-tuned PEFT model cannot be steered. Pass its base model, or use LoRA.")
+        model = model.get_base_model()
+    if not isinstance(model, PreTrainedModel):
+        raise TenorError(f"model must be a loaded transformers model, not {type(model).__name__}.")
+    if not model.can_generate() or model.get_output_embeddings() is None or _reads_both_ways(model.config):
+        raise _not_causal(type(model).__name__)
+    return model
+
+
+def check_tokenizer(tokenizer: object) -> PreTrainedTokenizerBase:
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise TenorError(f"The second argument must be the model's tokenizer, not {type(tokenizer).__name__}.")
+    return tokenizer
+
+
+def stored_dtype(name: ModelName) -> str:
+    """The dtype of a checkpoint's own weights."""
+    dtype = str(from_pretrained(AutoConfig, "model", name).dtype).removeprefix("torch.")
+    return dtype if dtype in _DTYPES else "float32"
+
+
+def model_name(model: PreTrainedModel) -> str | None:
+    """A name that finds the model again from any working folder."""
+    name = model.name_or_path
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
+
+
+def context_length(model: PreTrainedModel) -> int | None:
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def _reads_both_ways(config: Any) -> bool:
+    """BERT and its kin have a causal class too, which is only causal if they were trained as decoders."""
+    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    return masked or config.is_encoder_decoder
+
+
+def _not_causal(what: str) -> TenorError:
+    return TenorError(f"{what} is not a causal language model. Use one that continues text, such as GPT-2 or Llama.")

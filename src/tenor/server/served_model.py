@@ -1,0 +1,80 @@
+"""What the server holds, and how a request names a steer among it. No name is ever taken as a path."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.control.binding import NO_STEER, check_controls
+from tenor.control.control import Control
+from tenor.control.naming import find_label, shortest_name, split_strength
+from tenor.control.steer import Steer
+from tenor.models.head import Head
+from tenor.models.loading import model_name
+from tenor.runtime.errors import TenorError, shortened
+from tenor.server.errors import ApiError
+
+
+class ServedModel:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, controls: Sequence[Control]) -> None:
+        self.model, self.tokenizer, self._controls = model, tokenizer, controls
+        name = Path(model_name(model) or "model")
+        self.name = name.name if name.is_absolute() else name.as_posix()
+        self._created = int(time.time())
+        check_controls([control.toward(control.labels[0]) for control in controls], model, tokenizer)
+        # Whatever is slow or can fail happens now, and not in a request.
+        Head(model)
+        for control in controls:
+            control._intervention(model)
+            for label in control.labels:
+                find_label(controls, shortest_name(controls, control, label))
+
+    def steer(self, model: str | None, strengths: Mapping[str, float] | None) -> Steer:
+        """From the body's `strengths`, or from a `model` such as NAME@positive=0.8,sports."""
+        named = self._in_name(model or self.name)
+        if named and strengths:
+            raise ApiError(400, "There is a steer in the model's name and another in 'steer'. Give one.", "steer")
+        try:
+            found = [
+                (find_label(self._controls, name), strength) for name, strength in named or (strengths or {}).items()
+            ]
+            return sum((self._controls[index].toward(label, strength) for (index, label), strength in found), NO_STEER)
+        except TenorError as error:
+            raise ApiError(400, str(error), "model" if named else "steer") from error
+
+    def describe(self, model: str) -> dict[str, Any]:
+        self.steer(model, None)
+        return {"id": model, "object": "model", "created": self._created, "owned_by": "tenor"}
+
+    def listing(self) -> list[dict[str, Any]]:
+        """The base model with its controls, and then each label at strength 1 as a model of its own."""
+        controls: list[dict[str, Any]] = [
+            {
+                "name": control._name,
+                "method": control.method,
+                "labels": [shortest_name(self._controls, control, label) for label in control.labels],
+                "max_strength": control._method.max_strength,
+            }
+            for control in self._controls
+        ]
+        base = self.describe(self.name)
+        steered = [
+            base | {"id": f"{self.name}@{label}"}
+            for control in controls
+            for label in control["labels"]
+            if "," not in label
+        ]
+        return [base | {"controls": controls, "chat": bool(self.tokenizer.chat_template)}, *steered]
+
+    def _in_name(self, model: str) -> list[tuple[str, float]]:
+        if model == self.name:
+            return []
+        if not model.startswith(f"{self.name}@"):
+            message = f"There is no model {shortened(model)!r} here. Use {self.name!r}, or {self.name}@LABEL=STRENGTH."
+            raise ApiError(404, message, "model", "model_not_found")
+        try:
+            return [split_strength(self._controls, typed) for typed in model[len(self.name) + 1 :].split(",")]
+        except TenorError as error:
+            raise ApiError(400, str(error), "model") from error

@@ -1,0 +1,102 @@
+"""The one thread that runs the engine. Requests are handed to it between steps."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from transformers import PreTrainedModel
+
+from tenor.engine.engine import Engine
+from tenor.engine.memory import Budget
+from tenor.runtime.logging import logger
+from tenor.server.errors import ApiError
+from tenor.server.jobs import Job
+from tenor.server.limits import Limits
+
+_SECONDS_FOR_THE_LAST_STEP = 5
+
+
+class Worker:
+    def __init__(self, model: PreTrainedModel, limits: Limits) -> None:
+        self._engine = Engine(model, Budget.for_serving(model.device, limits.batch_size, limits.cache_bytes))
+        self._max_waiting = limits.queue
+        # Guards the two fields after it. The list is replaced and never changed, so reading it needs no lock.
+        self._changed = threading.Condition()
+        self._jobs: list[Job] = []
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="tenor-engine", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join(_SECONDS_FOR_THE_LAST_STEP)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive() and not self._is_closed
+
+    @property
+    def load(self) -> dict[str, int]:
+        """Requests in progress, and requests that wait for room."""
+        jobs = self._jobs
+        running = sum(job.has_started for job in jobs)
+        waiting = sum(not (job.has_started or job.is_cancelled) for job in jobs)
+        return {"running": running, "waiting": waiting}
+
+    def check_room(self) -> None:
+        if self._is_closed:
+            raise _stopped()
+        if self.load["waiting"] >= self._max_waiting:
+            raise ApiError(429, "The server's queue is full. Try again in a moment.", code="rate_limit_exceeded")
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            self.check_room()
+            self._jobs = [*self._jobs, job]
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            while jobs := self._wait_for_jobs():
+                self._step(jobs)
+        # A request's failure never gets this far. Whatever does is a fault in the engine, whose state is then unknown.
+        except BaseException:
+            logger.critical("The engine has stopped. Restart the server.", exc_info=True)
+        with self._changed:
+            self._is_closed = True
+            jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.end(_stopped())
+
+    def _wait_for_jobs(self) -> list[Job]:
+        """The unfinished jobs, once there are any, or none once the worker is closed."""
+        with self._changed:
+            self._jobs = [job for job in self._jobs if not job.is_done]
+            self._changed.wait_for(lambda: self._is_closed or self._jobs)
+            return [] if self._is_closed else self._jobs
+
+    def _step(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            with _ending_on_error(job):
+                job.before_step(self._engine)
+        self._engine.step()
+        for job in jobs:
+            if not job.is_done:
+                with _ending_on_error(job):
+                    job.after_step()
+
+
+@contextmanager
+def _ending_on_error(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        job.end(error)
+
+
+def _stopped() -> ApiError:
+    return ApiError(503, "The server's engine has stopped. Its log has the cause.")

@@ -1,0 +1,65 @@
+"""`tenor.add_corpus`: more text for a control that retrieves, without training again."""
+
+import math
+import os
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.control.control import Control
+from tenor.control.method import RetrievalMethod
+from tenor.data.examples import Example, read_corpus
+from tenor.models.fingerprint import check_model
+from tenor.models.loading import ModelName
+from tenor.runtime.errors import TenorError, warn, whole_number
+from tenor.training.corpus import select_corpus, summarise
+from tenor.training.setup import checkpoints_in, encoder, longest_text, open_model
+
+
+def add_corpus(
+    control: Control,
+    corpus: Any,
+    *,
+    model: ModelName | PreTrainedModel | None = None,
+    tokenizer: ModelName | PreTrainedTokenizerBase | None = None,
+    text_column: str | None = None,
+    max_tokens: int | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+) -> Control:
+    """A control that retrieves from `corpus` too. Passages that it already holds are left out.
+
+    Args:
+        corpus: Unlabelled text, in any form that `train` reads.
+        model: By default, the one that the control names.
+        max_tokens: Add a random sample of about this size. By default, all of it.
+        work_dir: A folder for finished shards, from which the same call carries on after a kill.
+    """
+    if not isinstance(control, Control):
+        raise TenorError(f"The first argument must be a control from tenor.load, not {type(control).__name__}.")
+    method, description, trained = control._method, control._description, control._trained()
+    if not isinstance(method, RetrievalMethod):
+        raise TenorError(f"A {control.method} control holds no corpus to add to. Train one with method grace.")
+    budget = math.inf if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
+    if model is None and control.base_model is None:
+        raise TenorError("The control does not name its model. Name it with --model, or model= in Python.")
+    model, tokenizer = open_model(control.base_model if model is None else model, tokenizer, device, dtype)
+    check_model(description.base_model, model, tokenizer)
+    examples, encode = map(Example, read_corpus(corpus, text_column)), encoder(model, tokenizer, trained.options)
+    max_length = longest_text(model, trained.options)
+    new = select_corpus(examples, encode, max_length, budget, description.seed, method.stored_corpus(trained))
+    if not new:
+        warn("Nothing was added: the corpus has no text that the control lacks.")
+        return control
+    with checkpoints_in(work_dir, description.base_model, model, description.seed) as checkpoints:
+        grown = method.add_corpus(trained, model, new, checkpoints)
+    mended, lacks = method.corpus_warnings(trained, control.labels), method.corpus_warnings(grown, control.labels)
+    for message in lacks:
+        warn(message)
+    warnings = [message for message in description.checks.warnings if message not in mended] + lacks
+    changes = {
+        "corpus": summarise(method.stored_corpus(grown)),
+        "checks": description.checks.model_copy(update={"warnings": warnings}),
+    }
+    return Control(description.model_copy(update=changes), grown.weights, control._name, grown.parts)
