@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -33,6 +34,13 @@ ODD_ARCHITECTURES = {
     "phi": {"intermediate_size": 32},
     "bloom": {},
     "mamba": {"state_size": 4},
+}
+# A cache that subclasses the plain one, and rotary frequencies that change once a text passes 16 tokens.
+_MAMBA_HEADS = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+UNCHUNKED_ARCHITECTURES = {
+    "falcon_h1": _GROUPED | _MAMBA_HEADS,
+    "phi3": {"intermediate_size": 32, "original_max_position_embeddings": 16, "rope_parameters": _LONG_ROPE},
 }
 _GUIDERS = {"guider_learning_rate": 1e-2, "guider_epochs": 3}
 QUICK = {
@@ -75,9 +83,8 @@ def model(architecture="gpt2", dtype=torch.float32, seed=0, **changes):
         "eos_token_id": END,
         "pad_token_id": END,
     }
-    config = AutoConfig.for_model(
-        architecture, **settings | (ARCHITECTURES | ODD_ARCHITECTURES)[architecture] | changes
-    )
+    particular = (ARCHITECTURES | ODD_ARCHITECTURES | UNCHUNKED_ARCHITECTURES)[architecture]
+    config = AutoConfig.for_model(architecture, **settings | deepcopy(particular) | changes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config).to(dtype).eval()

@@ -9,6 +9,7 @@ import torch
 
 import tenor
 from tenor import TenorError
+from tenor.control.binding import bind_steer
 from tests import tiny
 
 
@@ -129,3 +130,13 @@ def test_a_pushed_control_loads_by_its_hub_id(control, tmp_path, monkeypatch):
 
 def test_a_control_from_before_an_option_reports_what_it_was_trained_with():
     assert tenor.load(Path(__file__).parents[1] / "saved/format-1/chrt-full").options["packing"] is None
+
+
+def test_what_a_control_brings_to_generation_is_stored_and_not_worked_out_again(control, model, tmp_path):
+    control.save_pretrained(tmp_path)
+    manifest = json.loads((tmp_path / "tenor.json").read_text())
+    assert manifest["generation"]["guards"].keys() == {"digits", "letters"}
+    manifest["generation"] |= {"guards": {"digits": 7, "letters": None}, "repetition_penalty": 1.5}
+    (tmp_path / "tenor.json").write_text(json.dumps(manifest))
+    bound = [bind_steer(tenor.load(tmp_path).toward(label), model) for label in control.labels]
+    assert [(steer.guard, steer.repetition_penalty) for steer in bound] == [(7, 1.5), (None, 1.5)]

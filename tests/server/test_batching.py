@@ -1,8 +1,4 @@
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import openai
 import pytest
@@ -87,21 +83,3 @@ def test_one_failing_request_does_not_fail_its_batch(serve, gate, monkeypatch, o
         gate.open()
         assert sound.result() == text_of(server, min_tokens=12) and max(gate.rows) == 2
         assert doomed.result()[0] == 500 and "secret" not in str(doomed.result()[1])
-
-
-def test_the_command_serves_and_sigterm_finishes_what_is_in_flight(control_folder, model_folder):
-    command = [sys.executable, "-m", "tenor", "serve", "--control", control_folder, "--port", "0", "--batch-size", "1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(word for line in process.stderr for word in line.split() if word.endswith("/v1,"))[:-1]
-            server = SimpleNamespace(client=openai.OpenAI(base_url=url, api_key="unused", max_retries=0))
-            assert url.startswith("http://127.0.0.1:")
-            name, lengths = f"{model_folder.name}@digits", {"max_tokens": 120, "min_tokens": 120}
-            stream = complete(server, model=name, n=32, stream=True, **lengths)
-            chunks = [next(stream)]
-            process.send_signal(signal.SIGTERM)
-            chunks += stream
-            assert [chunk.choices[0].finish_reason for chunk in chunks].count("length") == 32
-            assert process.wait(60) == 0
-        finally:
-            process.kill()

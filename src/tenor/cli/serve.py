@@ -58,11 +58,14 @@ def serve(
         from tenor.cli.steers import load_base, load_controls
         from tenor.server.app import build_app
         from tenor.server.served_model import ServedModel
+        from tenor.server.worker import without_thread_pool
 
-        loaded = load_controls(controls or [], flags.parse_settings(settings))
-        served = ServedModel(*load_base(loaded, model, device, dtype), loaded)
         cache_bytes = cache_mib and cache_mib * 2**20
         limits = Limits(
             batch_size, max_queue, max_samples, max_prompt_tokens, max_new_tokens, max_body_bytes, cache_bytes
         )
-        run(build_app(served, limits, access), socket, served.name, shutdown_seconds)
+        with without_thread_pool():
+            loaded = load_controls(controls or [], flags.parse_settings(settings))
+            served = ServedModel(*load_base(loaded, model, device, dtype), loaded)
+            app = build_app(served, limits, access)
+        run(app, socket, served.name, shutdown_seconds)

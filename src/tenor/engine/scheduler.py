@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from transformers import PreTrainedModel
 
 from tenor.engine.batch import Batch
-from tenor.engine.kv_cache import is_attention_only
 from tenor.engine.memory import Budget
 from tenor.engine.model_runner import reads_in_chunks, takes_padding
 from tenor.engine.sequence import SequenceGroup
@@ -26,7 +25,8 @@ class Scheduler:
     def __init__(self, model: PreTrainedModel, budget: Budget) -> None:
         self._device, self._budget = model.device, budget
         self._can_chunk = reads_in_chunks(model)
-        self._can_join = is_attention_only(model) and takes_padding(model)
+        # What makes a chunk differ from a whole prompt makes a row depend on its neighbours too.
+        self._can_join = self._can_chunk and takes_padding(model)
         self.waiting: deque[SequenceGroup] = deque()
         self.batches: list[Batch] = []
 

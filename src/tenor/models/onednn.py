@@ -1,27 +1,57 @@
 """Matrix products, which are nearly all of a model's time on a processor.
 
 torch gives float32 products to MKL, which leaves half of an AMD processor unused and divides thin products badly
-among threads. oneDNN ships inside torch too, and does neither. The precision is the same.
+among threads. oneDNN ships inside torch too, and does better on large products. The thin ones of a decoding step are
+fastest as a batch, with a slice of the weights for each thread. The precision is the same.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-# Below this, calling oneDNN costs more than it saves.
-MIN_WEIGHTS = 1 << 17
+# Below this, choosing a kernel costs more than it saves.
+MIN_WEIGHTS = 1 << 16
+# Up to this many rows, reading the weights takes longer than the arithmetic.
+_MAX_THIN_ROWS = 64
+# A layer with this many outputs is a head, which is too large for the processor's cache even in slices.
+_MIN_HEAD_OUTPUTS = 1 << 14
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """What `torch.nn.functional.linear` gives, up to rounding."""
-    is_suited = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
-    if not (is_suited and inputs.numel() and _HAS_ONEDNN and torch.backends.mkldnn.enabled):
+    outputs, size = weight.shape
+    rows = inputs.numel() // size
+    is_suited = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and outputs * size >= MIN_WEIGHTS
+    if not (is_suited and rows and _HAS_ONEDNN and torch.backends.mkldnn.enabled):
         return nn.functional.linear(inputs, weight, bias)
-    product = _Product.apply if torch.is_grad_enabled() else _product
-    return product(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], -1)
+    if torch.is_grad_enabled():
+        result = _Product.apply(inputs.reshape(rows, size), weight, bias)
+    elif rows > _MAX_THIN_ROWS:
+        result = _product(inputs.reshape(rows, size), weight, bias)
+    else:
+        result = _thin_product(inputs, weight, rows)
+        result = result if bias is None else result.add_(bias)
+    return result.view(*inputs.shape[:-1], outputs)
+
+
+def _thin_product(inputs: Tensor, weight: Tensor, rows: int) -> Tensor:
+    outputs, size = weight.shape
+    if outputs >= _MIN_HEAD_OUTPUTS:
+        # oneDNN repacks its second operand on every call, so the small one goes there.
+        return _product(weight, inputs.reshape(rows, size), None).T.contiguous()
+    threads = math.gcd(outputs, torch.get_num_threads())
+    slices = weight.view(threads, -1, size)
+    if weight.is_contiguous():
+        columns = torch.bmm(slices, inputs.reshape(rows, size).T.expand(threads, size, rows))
+        return columns.view(outputs, rows).T.contiguous()
+    if rows == 1:
+        return _product(inputs.reshape(rows, size), weight, None)
+    by_thread = torch.bmm(inputs.reshape(rows, size).expand(threads, rows, size), slices.mT)
+    return by_thread.transpose(0, 1).reshape(rows, outputs)
 
 
 def use_fast_matmul(model: nn.Module) -> None:
@@ -29,6 +59,12 @@ def use_fast_matmul(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) in _FAST and type(module.weight) is nn.Parameter and module.weight.numel() >= MIN_WEIGHTS:
             module.__class__ = _FAST[type(module)]
+
+
+def is_single_vector(inputs: Tensor, weight: Tensor) -> bool:
+    """Whether this is one stream's step in float32 on a processor, where calls cost as much as arithmetic."""
+    is_float32 = inputs.dtype is weight.dtype is torch.float32
+    return inputs.numel() == weight.shape[-1] and is_float32 and inputs.is_cpu and not torch.is_grad_enabled()
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -63,7 +99,15 @@ class _Product(torch.autograd.Function):
 
 class _Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        return linear(inputs, self.weight, self.bias)
+        weight, bias, size = self._parameters["weight"], self._parameters["bias"], self.in_features
+        assert weight is not None
+        if not (_HAS_ONEDNN and is_single_vector(inputs, weight) and weight.is_contiguous()):
+            return linear(inputs, weight, bias)
+        # `_thin_product` in the fewest calls. One stream makes hundreds of these products for each token.
+        threads = math.gcd(self.out_features, torch.get_num_threads())
+        column = inputs.as_strided((threads, size, 1), (0, inputs.stride(-1), size))
+        result = torch.bmm(weight.view(threads, -1, size), column).view(*inputs.shape[:-1], -1)
+        return result if bias is None else result.add_(bias)
 
 
 class _Conv1D(Conv1D):

@@ -5,10 +5,10 @@ from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from tenor.models.onednn import use_fast_matmul
+from tenor.models.onednn import is_single_vector, use_fast_matmul
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -16,6 +16,8 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _COMPILED = {"_compiled_call_impl", "_compiled_call", "_last_compile_config"}
 # Shared outright, so that moving or offloading either model moves both.
 _WEIGHT_TABLES = {"_parameters", "_buffers"}
+# These all compute weight · x / √(mean(x²) + variance_epsilon).
+_PLAIN_RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "SmolLM3")}
 
 
 def twin(module: ModuleT) -> ModuleT:
@@ -28,6 +30,9 @@ def inference_twin(model: ModuleT) -> ModuleT:
     use_fast_matmul(copy := twin(model))
     for module in list(copy.modules()):
         module.training = False
+        # A module that is offloaded or compiled has a `forward` of its own, which must stay.
+        if type(module).__name__ in _PLAIN_RMS_NORMS and "forward" not in vars(module):
+            module.forward = partial(_rms_norm, module)
         for name, child in module._modules.items():
             if isinstance(child, NewGELUActivation):
                 module._modules[name] = nn.GELU(approximate="tanh")
@@ -42,6 +47,15 @@ def frozen_twin(model: ModuleT) -> ModuleT:
         module._parameters = {name: aliases.get(id(weight)) for name, weight in module._parameters.items()}
         module._buffers = dict(module._buffers)
     return copy
+
+
+def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
+    """For a single vector the scale is one number, which takes half as many calls to apply."""
+    weight = norm.weight
+    if not is_single_vector(hidden, weight):
+        return type(norm).forward(norm, hidden)
+    vector = hidden.reshape(-1)
+    return (hidden * weight).mul_((float(vector.dot(vector)) / len(vector) + norm.variance_epsilon) ** -0.5)
 
 
 def _alias(weight: nn.Parameter) -> nn.Parameter:

@@ -50,6 +50,9 @@ class Exchange(Response):
                 await self._stream(reply, first, send)
             elif response := await self._whole(reply, first):
                 await respond(response)
+        except asyncio.CancelledError:
+            # The time for a shutdown is up. Uvicorn has said so, and would add a traceback for each request.
+            return
         finally:
             watcher.cancel()
             job.is_cancelled = True

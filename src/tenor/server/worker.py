@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from transformers import PreTrainedModel
 
 from tenor.engine.engine import Engine
@@ -88,6 +89,21 @@ class Worker:
             if not job.is_done:
                 with _ending_on_error(job):
                     job.after_step()
+
+
+@contextmanager
+def without_thread_pool() -> Iterator[None]:
+    """For torch's work on any thread but the engine's, before the engine starts.
+
+    OpenMP keeps a pool for each thread that has used it. With a second pool there are more threads than cores, and it
+    then puts them to sleep between operations, which slows every step.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager
