@@ -110,35 +110,51 @@ def clients() -> Rows:
     yield ["16 clients", *(f"{rates[side, 16]:.0f} ({rates[side, 16] / rates[side, 1]:.1f}×)" for side in sources)]
 
 
-def generate() -> Rows:
+def generators(stack: ExitStack, *model_and_control: object) -> dict[str, Callable[[dict[str, object]], None]]:
+    """For each side, a function that runs `tenor.generate` with the given arguments, in a process that stays up."""
+
     def run(process: subprocess.Popen[str], work: dict[str, object]) -> None:
         print(json.dumps(work), file=process.stdin, flush=True)
         float(process.stdout.readline())
 
+    command = [sys.executable, Path(__file__).with_name("generator.py"), *model_and_control]
+    start = partial(subprocess.Popen, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return {side: partial(run, stack.enter_context(start(env=environment(source)))) for side, source in sources.items()}
+
+
+def generate() -> Rows:
     single = {"prompts": prompts[:1], "max_new_tokens": 80, "min_new_tokens": 80}
-    command = [sys.executable, Path(__file__).with_name("generator.py"), earlier_control()]
     with ExitStack() as stack:
-        start = partial(subprocess.Popen, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        processes = {side: stack.enter_context(start(env=environment(source))) for side, source in sources.items()}
+        sides = generators(stack, arguments.model, earlier_control())
         for name, work in {"Bulk": {"prompts": prompts[:8], "n": 25}, "Single": single}.items():
-            runs = {side: partial(run, process, NUCLEUS | work) for side, process in processes.items()}
+            runs = {side: partial(run, NUCLEUS | work) for side, run in sides.items()}
             median_seconds(runs, 1)
             yield [name, *map("{:.2f} s".format, median_seconds(runs, arguments.repeats).values())]
 
 
 def llama_cpp() -> Rows:
-    tokens = 128
-    body = {"prompt": prompts[0], "stream": True, "max_tokens": tokens, "temperature": 0.7, "top_p": 0.9, "seed": 0}
+    def stream(server: Server, **more: object) -> None:
+        body = {"prompt": prompts[0], "stream": True, "max_tokens": tokens}
+        assert server.post(body | sampling | more).status == 200
+
+    tokens, sampling = 128, {"temperature": 0.7, "top_p": 0.9, "seed": 0}
+    work = sampling | {"prompts": prompts[0], "max_new_tokens": tokens, "min_new_tokens": tokens}
     with ExitStack() as stack:
-        start = partial(tenor_server, "--model", arguments.chat_model, "--dtype", "float32", "--device", "cpu")
-        servers = {side: stack.enter_context(start(source=source)) for side, source in sources.items()}
-        runs = {side: partial(server.post, body | {"min_tokens": tokens}) for side, server in servers.items()}
+        runs = {
+            ("`generate`", side): partial(run, work) for side, run in generators(stack, arguments.chat_model).items()
+        }
+        for side, source in sources.items():
+            server = tenor_server(
+                "--model", arguments.chat_model, "--dtype", "float32", "--device", "cpu", source=source
+            )
+            runs["the server", side] = partial(stream, stack.enter_context(server), min_tokens=tokens)
         peer = stack.enter_context(llama_server(arguments.llama_server, arguments.gguf, torch.get_num_threads()))
-        runs["peer"] = partial(peer.post, body | {"ignore_eos": True, "cache_prompt": False})
-        assert all(run().status == 200 for run in runs.values())
-        each = {side: 1000 * time / tokens for side, time in median_seconds(runs, arguments.repeats).items()}
-    cells = [f"{each[side]:.1f} ms ({each[side] / each['peer']:.2f}×)" for side in sources]
-    yield [f"One stream's token, where llama.cpp takes {each['peer']:.1f} ms", *cells]
+        runs["peer"] = partial(stream, peer, ignore_eos=True, cache_prompt=False)
+        median_seconds(runs, 1)
+        each = {key: 1000 * seconds / tokens for key, seconds in median_seconds(runs, arguments.repeats).items()}
+    for path in ("`generate`", "the server"):
+        cells = [f"{each[path, side]:.1f} ms ({each[path, side] / each['peer']:.2f}×)" for side in sources]
+        yield [f"A token through {path}, where llama.cpp takes {each['peer']:.1f} ms", *cells]
 
 
 PARTS = {"long-prompt": long_prompt, "clients": clients, "generate": generate, "llama.cpp": llama_cpp}

@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tenor
 
 if __name__ == "__main__":
-    control = tenor.load(sys.argv[1])
-    model = AutoModelForCausalLM.from_pretrained(control.base_model, dtype="float32")
-    tokenizer = AutoTokenizer.from_pretrained(control.base_model)
+    name, *controls = sys.argv[1:]
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+    steer = tenor.load(controls[0]).toward("positive") if controls else None
     for line in sys.stdin:
         started = time.perf_counter()
-        tenor.generate(model, tokenizer, steer=control.toward("positive"), **json.loads(line))
+        tenor.generate(model, tokenizer, steer=steer, **json.loads(line))
         print(time.perf_counter() - started, flush=True)
