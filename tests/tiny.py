@@ -139,7 +139,8 @@ def firmly(control, label):
 
 
 def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, work_dir=None, **options):
-    options = QUICK[method] | options
+    # A random model's text is never sound, so generating from it would only take time.
+    options = QUICK[method] | {"check_samples": 0} | options
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tenor.TenorWarning)
         return tenor.train(

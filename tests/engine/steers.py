@@ -16,7 +16,7 @@ _RANK = 2
 
 def control_of(model, intervention):
     """It has the labels digits and letters, and brings no guard or penalty."""
-    description = tiny.trained("dexperts")[1]._description
+    description = tiny.trained("dexperts")[1].with_options(fade=None)._description
     changes = {"base_model": record_model(model, tiny.tokenizer()), "generation": None}
     control = Control(description.model_copy(update=changes), {})
     control._intervention = lambda _: intervention

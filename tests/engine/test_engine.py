@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -153,11 +154,11 @@ def failing_at(where, model):
         lora = random_lora(model)
         lora.factors = {name: (down[..., 1:], up) for name, (down, up) in lora.factors.items()}
         # It is in a shared batch by the time that it first acts.
-        lora.schedule = lambda tokens, mask, generated: tokens.new_full((len(tokens), 2), generated > 2)
+        lora.schedule = lambda texts, generated: torch.full((len(texts), 2), generated > 2)
         return lora
     if where == "schedule":
         lora = random_lora(model)
-        lora.schedule = lambda tokens, mask, generated: tokens.new_full((len(tokens), 2), 1 // (2 - generated))
+        lora.schedule = lambda texts, generated: torch.full((len(texts), 2), 1 // (2 - generated))
         return lora
     return FailingHead() if where == "head" else Failing(where)
 

@@ -16,7 +16,9 @@ def written(model, steer, **arguments):
     return found
 
 
-@pytest.mark.parametrize(("options", "own", "other"), [({}, 1.2, 1.0), ({"focus": 0, "sharpness": 0}, 1.0, 1.2)])
+@pytest.mark.parametrize(
+    ("options", "own", "other"), [({"focus": 0.3}, 1.2, 1.0), ({"sharpness": 0.1}, 1.2, 1.0), ({}, 1.0, 1.2)]
+)
 def test_it_comes_with_focus_and_sharpness(options, own, other):
     model, control = tiny.trained()
     steer = control.with_options(**options).toward("digits")
@@ -26,7 +28,7 @@ def test_it_comes_with_focus_and_sharpness(options, own, other):
 
 
 def test_the_models_own_setting_stands():
-    model, steer = tiny.model(), tiny.trained()[1].toward("digits")
+    model, steer = tiny.model(), tiny.trained()[1].with_options(focus=0.3).toward("digits")
     unpenalised = written(model, steer, repetition_penalty=1.0)
     model.generation_config.repetition_penalty = 1.0
     assert written(model, steer) == unpenalised
@@ -34,7 +36,7 @@ def test_the_models_own_setting_stands():
 
 def test_an_unsteered_row_in_the_same_call_has_none(tokenizer):
     model, control = tiny.trained()
-    steers = [control.toward("digits"), None]
+    steers = [control.with_options(focus=0.3).toward("digits"), None]
     together = tenor.generate(model, tokenizer, ["a", "a"], steers, guard=None, **GREEDY)
     alone = [tenor.generate(model, tokenizer, "a", steer, guard=None, **GREEDY)[0] for steer in steers]
     assert tiny.texts(together) == tiny.texts(alone)
@@ -42,6 +44,6 @@ def test_an_unsteered_row_in_the_same_call_has_none(tokenizer):
 
 @pytest.mark.parametrize(("chat", "penalty"), [(False, 1.2), (True, None)])
 def test_an_export_keeps_it_and_a_chat_control_has_none(chat, penalty, model, tmp_path):
-    steer = tiny.train(model, "linear", chat=chat).toward("digits")
+    steer = tiny.train(model, "linear", chat=chat, focus=0.3).toward("digits")
     tenor.export(model, tiny.tokenizer(chat), steer, tmp_path)
     assert GenerationConfig.from_pretrained(tmp_path).repetition_penalty == penalty

@@ -177,3 +177,15 @@ def test_an_explanation_gives_each_tokens_base_and_steered_probability(method, t
     [token] = sample.explanation
     expected = float(base[steered.argmax()]), float(steered.max())
     assert (token["base_probability"], token["steered_probability"]) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_system_prompt_is_a_system_message_or_else_an_opening(model):
+    def written(prompt, chat, **arguments):
+        [sample] = tenor.generate(model, tiny.tokenizer(chat), [prompt], seed=0, max_new_tokens=20, **arguments)
+        assert sample.prompt == prompt
+        return sample.text
+
+    user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": "A"}
+    assert written("Hi", True, system="A") == written([user], True, system="A") == written([system, user], True)
+    assert written([system, user], True, system="B") == written([system | {"content": "B\n\nA"}, user], True)
+    assert written("Hi", False, system="A") == written("A\n\nHi", False) != written("Hi", False)

@@ -15,8 +15,8 @@ GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "repetition_penalty": 1.0}
 PROMPTS = ["ab", "The cat", "12 3"]
 
 
-def after_an_even_token(tokens, mask, generated):
-    return (tokens[:, -1:] % 2 == 0).float().expand(-1, 2) * (1 + generated / 4)
+def after_an_even_token(texts, generated):
+    return torch.tensor([[text[-1] % 2 == 0] * 2 for text in texts]) * (1 + generated / 4)
 
 
 def scheduled(kind):
@@ -40,7 +40,7 @@ def test_each_token_is_that_of_a_constant_steer_at_its_own_strength(kind):
     for prompt in PROMPTS:
         tokens = tokenizer(prompt).input_ids
         for generated in range(8):
-            factor = float(after_an_even_token(torch.tensor([tokens]), None, generated)[0, 0])
+            factor = float(after_an_even_token([tokens], generated)[0, 0])
             log_probs, _ = tiny.steered_log_probs(model, constant.toward("digits", factor), tokens)
             log_probs[0, tiny.END] = -torch.inf
             tokens = [*tokens, int(log_probs.argmax())]

@@ -5,13 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
+import tenor
 from tenor.evaluation.sweep import Curve, Point
 from tenor.evaluation.sweep_tables import recommendation
 
 
 def curve(points, raises=True):
-    def point(strength, rate, perplexity, diversity=0.9):
-        return Point(strength, [SimpleNamespace(label_rate=rate, perplexity=perplexity, pooled_dist_2=diversity)], [])
+    def point(strength, rate, perplexity, diversity=0.9, sound=0.8, answers=0.5):
+        report = SimpleNamespace(label_rate=rate, perplexity=perplexity, pooled_dist_2=diversity, sound_rate=sound)
+        return Point(strength, [report], [], answers)
 
     subject = SimpleNamespace(raises=raises, judge=SimpleNamespace(label="kind"))
     return Curve(subject, point(0, 0.5, 40), None, [point(*each) for each in points], 1.25)
@@ -25,6 +27,12 @@ def test_the_recommendation_is_the_most_control_within_the_budget():
     assert recommendation(found).startswith("Use strength 1.5: the share kind goes from 0.50 to 0.90, at 1.25×")
     assert curve(points, raises=False).recommended.strength == 0.5
     assert curve(points[-2:]).recommended is None
+
+
+def test_a_strength_that_is_less_sound_or_loses_answers_is_never_recommended():
+    found = curve([(0.5, 0.6, 40), (1, 0.9, 30, 0.9, 0.79), (2, 0.9, 30, 0.9, 0.9, 0.44)])
+    assert list(map(found.objection, found.points)) == [None, "less sound", "loses answers"]
+    assert found.recommended.strength == 0.5
 
 
 class Page(HTMLParser):
@@ -58,6 +66,24 @@ def test_a_sweep_prints_its_table_and_writes_a_page_in_which_text_stays_text(swe
     assert not {"script", "img", "link"} & set(page.tags) and not {"src", "href", "onerror"} & page.attributes
 
 
+def test_a_sweep_samples_as_generate_does_and_compares_with_a_prompt(sweep, control_folder, tmp_path, monkeypatch):
+    calls, generate = [], tenor.generate
+    monkeypatch.setattr(tenor, "generate", lambda *given, **named: calls.append(named) or generate(*given, **named))
+    (questions := tmp_path / "questions.csv").write_text("prompt,answers\n1+1=,two\nwho?,\n")
+    flags = "--system", "S", "--against-prompt", "<i>Digits", "--questions", questions, "--strengths", 1, "--json"
+    [found] = json.loads(sweep("--control", control_folder, "--toward", "digits", *flags)[1])["curves"]
+    assert [point["strength"] for point in found["against_prompt"]] == [0, 1]
+    assert found["base"]["right_answer_rate"] == 0
+    paragraphs, answers = calls[::2], calls[1::2]
+    assert [call["system"] for call in paragraphs] == ["S"] * 3 + ["S\n\n<i>Digits"] * 2
+    # As long as the tiny model's context allows.
+    assert {(c["max_new_tokens"], c["top_k"], c["top_p"], c["repetition_penalty"]) for c in paragraphs} == {
+        (128 - len("S\n\n<i>Digits\n\n<img src=x onerror=y> {{ 1 }}"), None, None, None)
+    }
+    assert {call["temperature"] for call in answers} == {0}
+    assert "Samples under the prompt + 1" in (page := Page(tmp_path / "report.html")).text and "i" not in page.tags
+
+
 def test_two_controls_give_a_trade_off(sweep, control_folder, tmp_path):
     other = shutil.copytree(control_folder, tmp_path / "<b>other")
     aims = ["--toward", "<b>other:letters", "--toward", "kind:digits"]
@@ -78,6 +104,7 @@ def test_two_controls_give_a_trade_off(sweep, control_folder, tmp_path):
         (["--perplexity-budget", "0"], "ratio to the base"),
         (["--judge", "second"], "2 times for 1 controls"),
         (["--label", "happy"], "'digits', 'letters'"),
+        (["--against-prompt", " "], "is empty"),
         (["--toward", "letters"], "one label"),
     ],
 )

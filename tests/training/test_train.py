@@ -1,5 +1,7 @@
 import random
 import warnings
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,9 +9,10 @@ import tenor
 from tenor import TenorError, TenorWarning
 from tenor.control.options import Options
 from tenor.data.examples import read_examples
+from tenor.judges.chance import beats_chance
+from tenor.methods.baselines.dapt import Dapt
 from tenor.models.encoding import Encoded
 from tenor.runtime import progress
-from tenor.training.check import chance_of_at_least
 from tenor.training.selection import select_rows
 from tests import tiny
 
@@ -24,7 +27,8 @@ def test_good_data_passes_the_check_without_a_warning(model, capsys):
         warnings.simplefilter("error", TenorWarning)
         checks = train(model, tiny.data()).checks
     assert checks["passed"] and checks["accuracy"] > 0.9
-    assert "tells the labels apart" in capsys.readouterr().err
+    assert "of held-out rows their own label" in (log := capsys.readouterr().err)
+    assert checks["generated"].keys() == {"digits", "letters"} and "[The new restaurant" in log
 
 
 def test_meaningless_labels_fail_the_check(model):
@@ -46,7 +50,8 @@ def test_too_little_data_warns_and_says_that_it_was_not_checked(model):
 
 
 def test_the_chance_of_a_result_is_the_binomial_tail():
-    assert chance_of_at_least(3, 4, 0.5) == 5 / 16
+    # The tails are 1/32, 1/16, 0.011 and 0.055.
+    assert [beats_chance(*each, 0.5) for each in ((5, 5), (4, 4), (9, 10), (8, 10))] == [True, False, True, False]
 
 
 def test_a_huge_file_is_tokenized_only_as_far_as_the_budget():
@@ -57,7 +62,7 @@ def test_a_huge_file_is_tokenized_only_as_far_as_the_budget():
         return Encoded([0], [int(example.text)] * 9)
 
     data = read_examples({"x": [str(n % 5000) for n in range(50_000)], "y": [str(n) for n in range(4000, 6000)]})
-    selection = select_rows(data, encode, Options(token_budget=20_000), seed=0)
+    selection = select_rows(data, encode, Dapt(), Options(token_budget=20_000), seed=0)
     assert [len(texts) for texts in selection.train.values()] == [1000, 1000]
     assert len(encoded) == 2200
     trained, held = (
@@ -78,13 +83,22 @@ def test_a_chat_model_trains_with_its_template_unless_told_not_to(model):
     assert plain.options["chat"] is False
 
 
-def test_progress_in_a_log_gives_the_time_left(capsys, monkeypatch):
-    clock = iter([0, 1, 30])
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+@pytest.mark.parametrize(
+    ("marks", "lines"),
+    [
+        ([(1, 1), (4, 4), (10, 10), (25, 25)], ["4%", "25%, about 1 min 15 s left"]),
+        # Set-up makes the start slow, and a plain extrapolation would say hours.
+        ([(20, 0.2), (40, 10), (45, 20), (60, 50)], ["0%", "10%", "50%"]),
+    ],
+)
+def test_progress_comes_at_once_and_the_time_left_only_when_the_pace_is_steady(capsys, monkeypatch, marks, lines):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(progress, "time", clock)
     with progress.progress("Working", 100) as advance:
-        advance(5)
-        advance(20)
-    assert capsys.readouterr().err == "Working: 25%, about 1 min 30 s left\n"
+        for (_, before), (seconds, done) in pairwise([(0, 0), *marks]):
+            clock.monotonic = lambda seconds=seconds: seconds
+            advance(done - before)
+    assert capsys.readouterr().err.splitlines() == [f"Working: {line}" for line in lines]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def evaluate(
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
-    """Measure control, fluency and diversity, of one file or several side by side."""
+    """Measure control, soundness, fluency and diversity, of one file or several side by side."""
     with joined() as is_main:
         reports = tenor.evaluate(
             files,
@@ -52,7 +52,7 @@ def evaluate(
     rows += [[name.replace("_", " ").capitalize(), *(f"{r.counts[name]:,}" for r in reports)] for name in counted]
     show_table([f"Label: {reports[0].settings['label']}", *files], rows)
     how = {name: value for name, value in (reports[0].settings | reports[0].versions).items() if value is not None}
-    print("\nIn brackets: 95% intervals, bootstrapped over prompts. Empty and unscored samples are left out.")
+    print("\nIn brackets: 95% intervals, bootstrapped over prompts. Unscored samples are left out. Empty is unsound.")
     return print(printable(", ".join(f"{name}={value}" for name, value in how.items())))
 
 

@@ -9,7 +9,15 @@ from tenor.cli.show import show_table
 from tenor.data.samples import ExplainedSample, Sample
 from tenor.runtime.logging import printable
 
-_NOT_WORD_LISTS = {"token", "base_probability", "steered_probability", "revised", "revised_from", "sources"}
+_NOT_WORD_LISTS = {
+    "token",
+    "base_probability",
+    "steered_probability",
+    "strengths",
+    "revised",
+    "revised_from",
+    "sources",
+}
 _WORDS = 6
 _CHARACTERS_BEFORE, _CHARACTERS_AFTER = 32, 20
 
@@ -18,9 +26,15 @@ def show_explanations(samples: Sequence[Sample]) -> None:
     for sample in samples:
         if isinstance(sample, ExplainedSample):
             print(f"\nPrompt {sample.prompt_index + 1}, sample {sample.sample_index + 1}")
-            rows = [(_token(token), _probabilities(token), _evidence(token)) for token in sample.explanation]
-            columns = 3 if any(evidence for _, _, evidence in rows) else 2
-            show_table(["Token", "Base → steered", "Evidence"][:columns], (row[:columns] for row in rows))
+            rows = [
+                (_token(each), _strengths(each), _probabilities(each), _evidence(each)) for each in sample.explanation
+            ]
+            columns = 4 if any(row[-1] for row in rows) else 3
+            show_table(["Token", "Strength", "Base → steered", "Evidence"][:columns], (row[:columns] for row in rows))
+
+
+def _strengths(explained: dict[str, Any]) -> str:
+    return "\n".join(f"{label} {strength:.2f}" for label, strength in explained["strengths"].items())
 
 
 def _token(explained: dict[str, Any]) -> str:

@@ -38,6 +38,9 @@ Guard = Annotated[str, Option(metavar="auto|off|K", help="Keep the steer to the 
 Chat = Annotated[
     bool | None, Option("--chat/--no-chat", help="Use the chat template. Unset: if the control trained with it.")
 ]
+System = Annotated[
+    str | None, Option(metavar="TEXT", help="A system prompt. With no chat template, it opens each prompt.")
+]
 
 Judge = Annotated[str, Option(metavar="J", help="A sequence classifier or an NLI model: a Hub id or a folder.")]
 Label = Annotated[str, Option(metavar="L", help="One of the judge's labels, or a label in words for an NLI model.")]

@@ -2,8 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import asdict
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -16,8 +15,9 @@ from tenor.cli.explain import show_explanations
 from tenor.cli.launch import is_launched, joined_to_write
 from tenor.cli.show import show_samples, show_side_by_side
 from tenor.data.examples import read_prompt_rows
-from tenor.data.samples import Prompt
+from tenor.data.samples import Prompt, as_row
 from tenor.data.spool import spooled
+from tenor.data.values import answers_in, as_text
 from tenor.runtime.atomic_files import check_output_file, write_json_lines
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
@@ -43,6 +43,7 @@ def generate(
     settings: flags.Settings = None,
     seed: Annotated[int | None, Option(metavar="S", help="The same seed gives the same text. Unset: fresh.")] = None,
     chat: flags.Chat = None,
+    system: flags.System = None,
     compare: Annotated[bool, Option("--compare", help="Show the base model's text beside the steered.")] = False,
     explain: Annotated[bool, Option("--explain", help="Show what the steer did at each token, and why.")] = False,
     output: Annotated[
@@ -63,29 +64,32 @@ def generate(
         raise TenorError("Several processes can only generate into a file. Give -o FILE.jsonl, and no --compare.")
     if output:
         check_output_file(output, [prompts] if prompts else [])
+    system, answers = as_text(system), dict[int, tuple[str, ...]]()
     with ExitStack() as stack:
-        spool = stack.enter_context(spooled([prompt or ""] if prompts is None else _prompts_in(prompts)))
+        spool = stack.enter_context(spooled([prompt or ""] if prompts is None else _prompts_in(prompts, answers)))
         writing = output and stack.enter_context(joined_to_write(output))
 
-        from tenor.cli.steers import load_base, load_controls, parse_steer, sampling_arguments, uses_chat
+        from tenor.cli.steers import load_base, load_controls, parse_steer, sampling_arguments, uses_chat_under
         from tenor.engine.bulk import BulkJob, generate_to_file
         from tenor.engine.sampling_params import SamplingParams
 
         sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
         loaded = load_controls(controls or [], options)
-        steer, chat = parse_steer(loaded, toward, away_from), uses_chat(loaded, chat)
+        steer = parse_steer(loaded, toward, away_from)
         base, tokenizer = load_base(loaded, model, device, dtype)
+        chat = uses_chat_under(system, tokenizer, loaded, chat)
         if output and writing and not compare:
             resolved, (_, work) = SamplingParams.resolve(sampling, base.generation_config), writing
-            job = BulkJob(base, tokenizer, spool, steer, resolved, n, seed, guard_size, chat, explain)
+            job = BulkJob(base, tokenizer, spool, steer, resolved, n, seed, guard_size, chat, explain, system, answers)
             generate_to_file(job, output, work)
             return
         # Both sides of a comparison get the same draws, so what differs is the steer's doing.
         seed = secrets.randbits(63) if seed is None else seed
-        run = partial(tenor.generate, base, tokenizer, list(spool), n=n, seed=seed, guard=guard_size, chat=chat)
+        sampling |= {"n": n, "seed": seed, "guard": guard_size, "chat": chat, "system": system}
+        run = partial(tenor.generate, base, tokenizer, list(spool))
         samples = run(steer, explain=explain, **sampling)
         if output:
-            write_json_lines(output, map(asdict, samples))
+            write_json_lines(output, (as_row(sample, answers) for sample in samples))
             logger.info(f"Wrote {len(samples):,} samples to {output}.")
     if compare:
         show_side_by_side([run(None, **sampling), samples], chat)
@@ -95,5 +99,11 @@ def generate(
         show_explanations(samples)
 
 
-def _prompts_in(file: str) -> Iterator[Prompt]:
-    return (prompt for prompt, _ in read_prompt_rows(file))
+def _prompts_in(file: str, answers: dict[int, tuple[str, ...]]) -> Iterator[Prompt]:
+    """The file's prompts. Any right answers beside them are put into `answers` on the way."""
+    for index, (prompt, row) in enumerate(read_prompt_rows(file)):
+        # A file of prompts may hold another kind of answers, which is no reason not to generate.
+        with suppress(TenorError):
+            if found := answers_in(row, file):
+                answers[index] = found
+        yield prompt

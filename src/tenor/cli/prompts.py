@@ -83,7 +83,7 @@ def hardest(
 
     from tenor.cli.steers import load_base, sampling_arguments
     from tenor.evaluation import prompt_sets
-    from tenor.judges.loading import load_judge
+    from tenor.judges.loading import load_judge, warn_of_one_verdict
 
     sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
     scorer = load_judge(judge, label, device, dtype)
@@ -94,6 +94,7 @@ def hardest(
         n,
         scorer,
     )
+    warn_of_one_verdict(scorer, [rate for rate, _ in rates], n * len(rates))
     kept = prompt_sets.hardest(rates, keep)
     write_json_lines(output, ({**rows[i][1], "hit_rate": rates[i][0], "mean_score": rates[i][1]} for i in kept))
     if rest:

@@ -95,3 +95,12 @@ def sampling_arguments(*values: float | None) -> dict[str, Any]:
 
 def uses_chat(controls: Sequence[Control], chat: bool | None) -> bool:
     return any(control.options["chat"] is True for control in controls) if chat is None else chat
+
+
+def uses_chat_under(system: str | None, tokenizer: Any, controls: Sequence[Control], chat: bool | None) -> bool:
+    """As `uses_chat`, where a `system` prompt calls for the chat template if there is one."""
+    if not (system and tokenizer.chat_template):
+        return uses_chat(controls, chat)
+    if chat is False:
+        raise TenorError("A system prompt goes through this model's chat template. Leave --no-chat out.")
+    return True

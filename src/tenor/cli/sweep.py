@@ -1,6 +1,7 @@
 """`tenor sweep`."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,14 +10,18 @@ from typer import Option
 import tenor
 from tenor.cli import flags
 from tenor.cli.show import show_json, show_table
-from tenor.data.examples import read_prompts
+from tenor.data.examples import read_prompts, read_questions
+from tenor.data.samples import Prompt, Sample
+from tenor.data.values import as_text
 from tenor.evaluation import defaults
 from tenor.runtime.atomic_files import check_output_file, replacing
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger, printable
 
 if TYPE_CHECKING:
-    from tenor.evaluation.sweep import Sweep
+    from tenor.evaluation.sweep import Point, Sweep
+
+_PARAGRAPH_TOKENS, _ANSWER_TOKENS = 150, 48
 
 
 def sweep(
@@ -38,17 +43,26 @@ def sweep(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE.html", help="The report.")] = Path("sweep.html"),
     max_prompts: Annotated[int, Option(metavar="N", min=1, help="Use at most the first N prompts.")] = 100,
     model: flags.Model = None,
-    n: flags.SamplesAPrompt = 4,
-    max_new_tokens: flags.MaxNewTokens = 25,
+    against_prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="A system prompt to compare with, alone and with the steer.")
+    ] = None,
+    questions: Annotated[
+        str | None, Option(metavar="FILE", help="Rows with a prompt and its answers, to count the right replies.")
+    ] = None,
+    n: flags.SamplesAPrompt = 1,
+    max_new_tokens: Annotated[
+        int | None, Option(metavar="N", help=f"The longest continuation. Unset: {_PARAGRAPH_TOKENS}, or what fits.")
+    ] = None,
     min_new_tokens: flags.MinNewTokens = None,
     temperature: flags.Temperature = None,
-    top_k: flags.TopK = 0,
-    top_p: flags.TopP = 0.8,
-    repetition_penalty: flags.RepetitionPenalty = 1.2,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
     guard: flags.Guard = "auto",
     settings: flags.Settings = None,
     seed: flags.Seed = 0,
     chat: flags.Chat = None,
+    system: flags.System = None,
     perplexity_model: Annotated[
         str, Option(metavar="M", help="The model that perplexity is measured under.")
     ] = defaults.PERPLEXITY_MODEL,
@@ -66,14 +80,19 @@ def sweep(
         raise TenorError(f"--perplexity-budget is a ratio to the base model, such as 1.25, not {perplexity_budget}.")
     judge_names = _one_each("--judge", judges, len(controls))
     judge_labels = _one_each("--label", labels or [None], len(controls))
-    check_output_file(output, [prompts])
+    check_output_file(output, [prompts, *filter(None, [questions])])
+    system, rival = as_text(system), as_text(against_prompt)
+    if against_prompt is not None and not rival:
+        raise TenorError("--against-prompt is empty. Give the system prompt to compare with.")
+    asked = read_questions(questions)[:max_prompts] if questions else []
     if len(prompt_list := read_prompts(prompts)) > max_prompts:
         logger.info(f"Using the first {max_prompts:,} of {len(prompt_list):,} prompts (--max-prompts).")
 
-    from tenor.cli.steers import load_base, load_controls, one_aim_each, sampling_arguments, uses_chat
+    from tenor.cli.steers import load_base, load_controls, one_aim_each, sampling_arguments, uses_chat_under
     from tenor.control.binding import bind_steer, check_controls
+    from tenor.engine.prompts import room_after
     from tenor.evaluation.evaluator import Evaluator
-    from tenor.evaluation.sweep import Subject, run_sweep
+    from tenor.evaluation.sweep import Subject, Trial, run_sweep
     from tenor.evaluation.sweep_page import sweep_page
     from tenor.judges.loading import load_judge
 
@@ -89,16 +108,32 @@ def sweep(
         Subject(aim.title, aim.steer, scorers[pair], aim.strength > 0, bind_steer(aim.steer, base, guard_setting).guard)
         for aim, pair in zip(aims, wanted, strict=True)
     ]
-    sampling |= {"n": n, "seed": seed, "chat": uses_chat(loaded, chat)}
-    result = run_sweep(
-        subjects,
-        tried,
-        perplexity_budget,
-        lambda steer, size: tenor.generate(base, tokenizer, prompt_list[:max_prompts], steer, guard=size, **sampling),
-        Evaluator(perplexity_model, flags.unless_off(embedding_model), device=device, dtype=dtype),
+    chat, systems = uses_chat_under(system or rival, tokenizer, loaded, chat), [system, f"{system}\n\n{rival}".strip()]
+    prompt_list, question_list = prompt_list[:max_prompts], [question for question, _ in asked]
+    bound = bind_steer(sum((aim.steer for aim in aims[1:]), aims[0].steer), base)
+    room = partial(room_after, base, tokenizer, bound, chat=chat, system=systems[-1])
+    sampling["max_new_tokens"] = max_new_tokens or max(room(prompt_list, _PARAGRAPH_TOKENS), min_new_tokens or 0)
+    sampling |= {"n": n, "seed": seed, "chat": chat}
+    greedy = {"max_new_tokens": room(question_list, _ANSWER_TOKENS), "min_new_tokens": None, "temperature": 0, "n": 1}
+
+    def run(
+        texts: list[Prompt], changes: dict[str, Any], steer: Any, guard: int | None, prompted: bool
+    ) -> list[Sample]:
+        return tenor.generate(
+            base, tokenizer, texts, steer, guard=guard, system=systems[prompted], **sampling | changes
+        )
+
+    trial = Trial(
+        write=partial(run, prompt_list, {}),
+        evaluator=Evaluator(perplexity_model, flags.unless_off(embedding_model), device=device, dtype=dtype),
+        has_rival_prompt=bool(rival),
+        reply=partial(run, question_list, greedy) if asked else None,
+        answers={index: answers for index, (_, answers) in enumerate(asked)},
     )
+    result = run_sweep(subjects, tried, perplexity_budget, trial)
+    shown = {"model": base.name_or_path, **sampling, "system": system or None, "against_prompt": rival or None}
     with replacing(output) as path:
-        path.write_text(sweep_page(result, {"model": base.name_or_path, **sampling}), encoding="utf-8")
+        path.write_text(sweep_page(result, shown), encoding="utf-8")
     (_show_as_json if as_json else _show_tables)(result)
     logger.info(f"Wrote {output}.")
 
@@ -132,14 +167,19 @@ def _show_tables(result: "Sweep") -> None:
         show_table(*sweep_tables.trade_off_table(result))
 
 
+def _figures(point: "Point") -> dict[str, Any]:
+    return point.reports[0].to_dict() | {"right_answer_rate": point.right_answers}
+
+
 def _show_as_json(result: "Sweep") -> None:
     curves = [
         {
             "name": curve.subject.name,
             "recommended_strength": curve.recommended and curve.recommended.strength,
-            "base": curve.base.reports[0].to_dict(),
-            "guarded_base": curve.guarded_base and curve.guarded_base.reports[0].to_dict(),
-            "points": [{"strength": point.strength, **point.reports[0].to_dict()} for point in curve.points],
+            "base": _figures(curve.base),
+            "guarded_base": curve.guarded_base and _figures(curve.guarded_base),
+            "points": [{"strength": point.strength, **_figures(point)} for point in curve.points],
+            "against_prompt": [{"strength": point.strength, **_figures(point)} for point in curve.prompted],
         }
         for curve in result.curves
     ]

@@ -37,8 +37,11 @@ def check_controls(steers: Sequence[Steer], model: PreTrainedModel, tokenizer: P
         check_model(control._description.base_model, model, tokenizer)
 
 
-def bind_steer(steer: Steer, model: PreTrainedModel, guard: Guard = "auto") -> BoundSteer:
-    """Resolve all that `steer` brings to generation. A mix takes the tightest guard and the highest penalty."""
+def bind_steer(steer: Steer, model: PreTrainedModel, guard: Guard = "auto", constant: bool = False) -> BoundSteer:
+    """Resolve all that `steer` brings to generation. A mix takes the tightest guard and the highest penalty.
+
+    With `constant`, it is bound as if no control faded.
+    """
     by_control = steer._label_strengths()
     # Floating-point sums depend on their order, and a + b must give the same text as b + a.
     controls = sorted(by_control, key=lambda control: control._serial)
@@ -51,10 +54,20 @@ def bind_steer(steer: Steer, model: PreTrainedModel, guard: Guard = "auto") -> B
         ]
         guard = min(filter(None, guards), default=None)
     vocabulary, _ = head_shape(model)
+    strengths, aims = {}, {}
+    for control in controls:
+        intervention = control._intervention(model)
+        given = dict(zip(control.labels, by_control[control], strict=True))
+        strengths[intervention] = [given[label] * control._generation.level(label, constant) for label in given]
+        for index, label in enumerate(given):
+            if given[label]:
+                aims[f"{control._name}:{label}" if label in aims else label] = intervention, index, given[label]
     return BoundSteer(
-        strengths={control._intervention(model): by_control[control] for control in controls},
+        strengths=strengths,
         guard=guard if isinstance(guard, int) and guard < vocabulary else None,
         repetition_penalty=max((control._generation.repetition_penalty for control in controls), default=1.0),
+        follows_schedules=not constant,
+        aims=aims,
     )
 
 

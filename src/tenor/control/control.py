@@ -22,6 +22,7 @@ from tenor.control.options import option_name
 from tenor.control.registry import find_method
 from tenor.control.steer import Steer
 from tenor.data.labels import normal_label
+from tenor.interventions.fade import EVIDENCE, Fade
 from tenor.interventions.protocols import Intervention
 from tenor.runtime import hub
 from tenor.runtime.errors import TenorError, listed, unknown
@@ -46,6 +47,8 @@ class Control:
         self._generation = description.generation or self._method.generation_defaults(self._options, description.labels)
         self._description = description.model_copy(update={"generation": self._generation})
         self._weights, self._parts = weights, dict(parts or {})
+        if self._generation.fade and EVIDENCE not in weights:
+            raise TenorError("This control was saved without what fade needs. Train it again to set fade.")
         self._name = name or description.method
         self._serial = next(_SERIALS)
         self._bound: tuple[tuple[object, ...], Intervention] | None = None
@@ -95,6 +98,8 @@ class Control:
                 f"Option {fixed[0]} was fixed in training: train again to change it. "
                 f"At generation, {self.method} takes {listed(free)}."
             )
+        if measured := [name for name in changes if name.endswith("level") and changes[name] == "auto"]:
+            raise TenorError(f"{measured[0]}=auto is measured in training. At generation, give a number.")
         description = self._description.model_copy(update={"options": changed.model_dump(), "generation": None})
         return Control(description, self._weights, self._name, self._parts)
 
@@ -116,7 +121,16 @@ class Control:
         return f"Control(method={self.method!r}, base_model={self.base_model!r}, labels={self.labels})"
 
     def _trained(self) -> Trained[Any]:
-        return Trained(self._weights, self._options, self._parts)
+        """What the method made. The fade's table is Tenor's own."""
+        weights = {name: weight for name, weight in self._weights.items() if name != EVIDENCE}
+        return Trained(weights, self._options, self._parts)
+
+    def _fading_labels(self) -> list[str]:
+        """Those that give way when `fade` is on. The rest guard to the last token."""
+        evidence = self._weights.get(EVIDENCE)
+        return (
+            [] if evidence is None else [label for label, row in zip(self.labels, evidence, strict=True) if row.any()]
+        )
 
     def _intervention(self, model: PreTrainedModel) -> Intervention:
         """The intervention for `model`. The latest is kept, since binding may load helper models."""
@@ -124,7 +138,10 @@ class Control:
         # The intervention outlives this call, so it must not be built of inference-only tensors.
         with _BINDING, torch.inference_mode(False):
             if self._bound is None or self._bound[0] != where:
-                self._bound = where, self._method.bind(self._trained(), self.labels, model)
+                intervention = self._method.bind(self._trained(), self.labels, model)
+                if self._generation.fade:
+                    intervention.schedule = Fade(self._weights[EVIDENCE], self._generation.fade)
+                self._bound = where, intervention
             return self._bound[1]
 
 

@@ -6,7 +6,8 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from tenor.models.records import BaseModelRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_Level = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class DataSummary(BaseModel):
@@ -19,20 +20,41 @@ class DataSummary(BaseModel):
     labelled_by: str | None = None
 
 
+class GeneratedCheck(BaseModel):
+    """What training's own samples toward one label were like, beside the base model's."""
+
+    samples: int
+    sound: int
+    base_sound: int
+    questions: int
+    right: int
+    base_right: int
+
+    def __str__(self) -> str:
+        sound = f"{self.sound} of {self.samples} samples are sound (base model: {self.base_sound})"
+        return sound + f", and {self.right} of {self.questions} answers right ({self.base_right})" * bool(
+            self.questions
+        )
+
+
 class Checks(BaseModel):
-    """The closing check on held-out rows. The figures are None where too few rows could be held out."""
+    """The closing checks. The figures on held-out rows are None where too few rows could be held out."""
 
     accuracy: float | None
     chance: float
     divergence: float | None
     passed: bool
     warnings: list[str]
+    generated: dict[str, GeneratedCheck] = {}
+
+    def held_out_summary(self) -> str:
+        if self.accuracy is None:
+            return "There were too few rows to hold any out."
+        return f"It gives {self.accuracy:.0%} of held-out rows their own label, where chance is {self.chance:.0%}."
 
     def summary(self) -> str:
-        if self.accuracy is None:
-            return "Not checked: too few rows to hold any out."
-        verdict = "tells the labels apart" if self.passed else "was not shown to tell the labels apart"
-        return f"The control {verdict}: {self.accuracy:.0%} right on held-out rows, where chance is {self.chance:.0%}."
+        generated = [f"Toward {label}, {check}." for label, check in self.generated.items()]
+        return " ".join([*generated, self.held_out_summary()])
 
 
 class GenerationDefaults(BaseModel):
@@ -41,6 +63,15 @@ class GenerationDefaults(BaseModel):
     # For each label, how many of the base model's likeliest tokens a steer toward it may choose among. None is all.
     guards: dict[str, PositiveInt | None]
     repetition_penalty: float = Field(gt=0, allow_inf_nan=False)
+    # How fast the strength gives way. None keeps it constant.
+    fade: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    # For each label, what strength 1 is worth, while it fades and when it is constant. A missing label has 1.
+    levels: dict[str, _Level] = {}
+    constant_levels: dict[str, _Level] = {}
+
+    def level(self, label: str, constant: bool) -> float:
+        level = self.levels.get(label, 1.0)
+        return self.constant_levels.get(label, level) if constant or not self.fade else level
 
 
 class CorpusSummary(BaseModel):

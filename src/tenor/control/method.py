@@ -1,7 +1,7 @@
 """The protocol between a steering method and the rest of Tenor. Experimental: it may change in any release."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.control.manifest import GenerationDefaults
-from tenor.control.options import Options
+from tenor.control.options import Options, by_label
 from tenor.data.examples import Example
 from tenor.interventions.protocols import Intervention
 from tenor.models.encoding import Encoded
@@ -69,11 +69,14 @@ class Method(ABC, Generic[OptionsT]):
     def bind(self, trained: Trained[OptionsT], labels: Sequence[str], model: PreTrainedModel) -> Intervention:
         """Make the intervention through which the control steers `model`."""
 
-    def generation_defaults(self, options: OptionsT, labels: Iterable[str]) -> GenerationDefaults:
+    def generation_defaults(self, options: OptionsT, labels: Collection[str]) -> GenerationDefaults:
         """What a control with these options brings to generation. The result is stored with the control."""
-        guard = options.guard
-        guards = {label: guard.get(label) if isinstance(guard, dict) else guard for label in labels}
-        return GenerationDefaults(guards=guards, repetition_penalty=1.0)
+        return GenerationDefaults(
+            guards=by_label(options.guard, labels),
+            repetition_penalty=1.0,
+            fade=options.fade,
+            levels=by_label(options.level, labels),
+        )
 
     def budget_option(self, options: OptionsT) -> str:
         """The name of the option that limits how many labelled tokens `train` is given."""

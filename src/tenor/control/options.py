@@ -1,11 +1,11 @@
 """The schema that every method's options extend."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tenor.runtime.errors import TenorError, shortened, unknown
 
@@ -31,6 +31,18 @@ CountOrOff = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(off_i
 PositiveOrOff = Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(off_is_none)]
 # One for all labels, or one for each.
 GuardSetting = CountOrOff | dict[str, CountOrOff]
+_Level = Annotated[Number, Field(gt=0, le=1)]
+LevelSetting = Literal["auto"] | _Level | dict[str, _Level]
+
+
+def _zero_is_off(value: float | None) -> float | None:
+    return value or None
+
+
+FadeSetting = Annotated[
+    Annotated[Number, Field(ge=0, le=1000)] | None, BeforeValidator(off_is_none), AfterValidator(_zero_is_off)
+]
+FADE = 2.0
 
 
 def generation_option(default: Any, description: str, **limits: Any) -> Any:
@@ -40,6 +52,17 @@ def generation_option(default: Any, description: str, **limits: Any) -> Any:
 
 def guard_field(default: int | None) -> Any:
     return generation_option(default, "Keep the steer to this many of the base model's likeliest tokens, or 'off'.")
+
+
+def fade_field(default: float | None) -> Any:
+    return generation_option(default, "How fast the strength gives way once the text has the attribute, or 'off'.")
+
+
+def by_label(setting: Any, labels: Iterable[str]) -> dict[str, Any]:
+    """A setting that is one for all labels or one for each, as one for each label that it covers."""
+    if isinstance(setting, dict):
+        return {label: setting[label] for label in labels if label in setting}
+    return {} if setting == "auto" else dict.fromkeys(labels, setting)
 
 
 class Options(BaseModel):
@@ -53,9 +76,16 @@ class Options(BaseModel):
         "auto", description="Learn each text as an assistant's turn. 'auto': if the tokenizer has a chat template."
     )
     guard: GuardSetting = guard_field(None)
+    fade: FadeSetting = fade_field(FADE)
+    level: LevelSetting = generation_option(
+        "auto", "The share of the method's full push that strength 1 is. 'auto': the most that keeps the text sound."
+    )
+    check_samples: int = Field(
+        24, ge=0, le=1000, description="Texts that training generates for each label, to set the level. 0 skips that."
+    )
 
     # For an option that older controls lack, the value that they were trained with.
-    values_before_added: ClassVar[Mapping[str, Any]] = {}
+    values_before_added: ClassVar[Mapping[str, Any]] = {"fade": None, "level": 1.0, "check_samples": 0}
 
     def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
         """Resolve the options that depend on all of each label's `texts`, before those are sampled."""

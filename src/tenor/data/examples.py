@@ -16,7 +16,7 @@ from tenor.data.labels import normal_label
 from tenor.data.samples import Prompt
 from tenor.data.sources import open_tables
 from tenor.data.table import Table, is_blank
-from tenor.data.values import as_prompt, as_text
+from tenor.data.values import answers_in, as_prompt, as_text
 from tenor.runtime.errors import TenorError, listed, shortened, warn
 from tenor.runtime.logging import logger
 
@@ -106,6 +106,19 @@ def read_prompts(data: Any) -> list[Prompt]:
     if not (prompts := [prompt for prompt, _ in read_prompt_rows(data)]):
         raise TenorError("The prompts file has no prompts.")
     return prompts
+
+
+def read_questions(file: str) -> list[tuple[Prompt, tuple[str, ...]]]:
+    """Each prompt with its right answers."""
+    rows = enumerate(read_prompt_rows(file), start=1)
+    questions = [(prompt, answers_in(row, f"{file}, question {number}")) for number, (prompt, row) in rows]
+    if not (answered := [question for question in questions if question[1]]):
+        raise TenorError(
+            f'{file} has no answers. Give it a prompt and an answers column, as in "Paris" or ["4", "four"].'
+        )
+    if unanswered := len(questions) - len(answered):
+        logger.info(f"Skipped {_rows(unanswered)} of {file} with no answers.")
+    return answered
 
 
 def read_prompt_rows(data: Any) -> Iterator[tuple[Prompt, dict[str, Any]]]:

@@ -1,6 +1,7 @@
 """What goes into generation and what comes out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 Messages = list[dict[str, str]]
@@ -28,3 +29,8 @@ class ExplainedSample(Sample):
     """A sample with a dict for each of its tokens, which says what the steer did there."""
 
     explanation: list[dict[str, Any]]
+
+
+def as_row(sample: Sample, answers: Mapping[int, Sequence[str]]) -> dict[str, Any]:
+    """A sample as a line of a file, with its prompt's right `answers` if it has any."""
+    return asdict(sample) | ({"answers": answers[sample.prompt_index]} if sample.prompt_index in answers else {})

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from tenor.data.columns import plain_name
 from tenor.data.samples import Messages, Prompt
 from tenor.data.table import is_blank
 from tenor.runtime.errors import TenorError, shortened
@@ -28,6 +29,21 @@ def as_prompt(value: Any, where: str) -> Prompt:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return as_messages(value, where) if isinstance(value, list | tuple | Mapping) else as_text(value)
+
+
+def answers_in(row: Mapping[str, Any], where: str) -> tuple[str, ...]:
+    """A row's `answers`: one text or number, or a list of them. A CSV holds a list as JSON in a cell."""
+    value = next((cell for name, cell in row.items() if plain_name(name) == "answers"), None)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            value = {}
+    answers = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(answer, list | Mapping) for answer in answers):
+        raise TenorError(f'{where}: answers must be one text, or a JSON list such as ["Paris", "Paris, France"].')
+    return tuple(text for answer in answers if (text := as_text(answer).strip()))
 
 
 def as_messages(value: Any, where: str) -> Messages:

@@ -1,8 +1,8 @@
 """Generating into a file: in flat memory, over several processes, and carrying on after a kill."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.control.binding import Guard, bind_steer, check_controls
 from tenor.control.steer import Steer
-from tenor.data.samples import Sample
+from tenor.data.samples import Sample, as_row
 from tenor.data.spool import Spool
 from tenor.engine.engine import Engine
 from tenor.engine.generate import PromptRequest, check_sample_count, generate_samples
@@ -52,6 +52,9 @@ class BulkJob:
     guard: Guard
     chat: bool
     explain: bool
+    system: str = ""
+    # By the prompt's index. They are copied into its samples, for `evaluate`.
+    answers: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
 
     def identity(self) -> str:
         """A checksum of all that the samples depend on."""
@@ -65,7 +68,8 @@ class BulkJob:
             self.tokenizer.chat_template,
         )
         sampling = self.params.model_dump(), self.n, self.seed, self.guard, self.chat, self.explain
-        return digest([VERSION, model, self.prompts.sha256, steers, self.steer._named_strengths(), sampling])[:24]
+        prompts = self.prompts.sha256, self.system, list(self.answers.items())
+        return digest([VERSION, model, prompts, steers, self.steer._named_strengths(), sampling])[:24]
 
 
 def generate_to_file(job: BulkJob, output: Path, work: Path) -> None:
@@ -74,7 +78,7 @@ def generate_to_file(job: BulkJob, output: Path, work: Path) -> None:
     check_sample_count(total)
     check_controls([job.steer], job.model, job.tokenizer)
     steer = bind_steer(job.steer, job.model, job.guard)
-    encoder = PromptEncoder(job.model, job.tokenizer, job.params.max_new_tokens, job.n, job.chat, job.seed)
+    encoder = PromptEncoder(job.model, job.tokenizer, job.params.max_new_tokens, job.n, job.chat, job.seed, job.system)
     # So that the last prompt is refused now, and not hours from now.
     for index, prompt in enumerate(job.prompts):
         encoder.tokens(index, prompt, steer)
@@ -112,10 +116,14 @@ def generate_to_file(job: BulkJob, output: Path, work: Path) -> None:
             for samples in generate_samples(
                 engine, job.tokenizer, requests, job.params, job.chat, job.explain, advance
             ):
-                journal.add((_number(job, sample), json.dumps(asdict(sample), default=str)) for sample in samples)
+                journal.add((_number(job, sample), _line(job, sample)) for sample in samples)
     wait_for_everyone()
     on_main_process(write_output)
     logger.info(f"Wrote {total:,} samples to {output}.")
+
+
+def _line(job: BulkJob, sample: Sample) -> str:
+    return json.dumps(as_row(sample, job.answers), default=str)
 
 
 def _number(job: BulkJob, sample: Sample | Sequence) -> int:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tenor.control.binding import Guard, bind_steer, check_controls, check_guard, check_steer
 from tenor.control.steer import Steer
 from tenor.data.samples import ExplainedSample, Prompt, Sample
-from tenor.data.values import as_messages
+from tenor.data.values import as_messages, as_text
 from tenor.engine.detokenizer import Detokenizer, continuation
 from tenor.engine.engine import Engine
 from tenor.engine.memory import Budget
@@ -42,6 +42,7 @@ def generate(
     seed: int | abc.Sequence[int] | None = None,
     guard: Guard = "auto",
     chat: bool = False,
+    system: str | None = None,
     batch_size: int | None = None,
     explain: bool = False,
     **sampling: Any,
@@ -54,6 +55,7 @@ def generate(
         seed: An integer, one for each prompt, or None for fresh draws.
         guard: "auto" for the control's own setting, a number of tokens, or None for off.
         chat: Send each string as a user's turn through the chat template. Messages always go through it.
+        system: A system prompt. It turns `chat` on, or for a model with no chat template opens each prompt.
         batch_size: Rows at a time. By default, as many as fit the memory budget.
         explain: Give each sample an `explanation`: for each token, a dict of what the steer did and why.
         **sampling: `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p` and others, as in `transformers`.
@@ -63,6 +65,9 @@ def generate(
     params = SamplingParams.resolve(sampling, model.generation_config)
     prompt_list = _prompt_list(prompts)
     n, guard = whole_number("n", n, 1), check_guard(guard)
+    if not isinstance(system, str | None):
+        raise TenorError(f"system must be text, not {type(system).__name__}.")
+    system, chat = as_text(system), chat or bool(as_text(system) and tokenizer.chat_template)
     check_sample_count(n * len(prompt_list))
     if batch_size is not None:
         whole_number("batch_size", batch_size, 1)
@@ -72,7 +77,7 @@ def generate(
 
     shared_seed, prompt_seeds = (None, seed) if isinstance(seed, Iterable) else (seed, None)
     seeds = _one_a_prompt("seed", prompt_seeds, len(prompt_list))
-    encoder = PromptEncoder(model, tokenizer, params.max_new_tokens, n, chat, shared_seed)
+    encoder = PromptEncoder(model, tokenizer, params.max_new_tokens, n, chat, shared_seed, system)
     requests = [
         PromptRequest(prompt, steers[index], encoder.sequences(index, prompt, bound[steers[index]], seeds[index]))
         for index, prompt in enumerate(prompt_list)

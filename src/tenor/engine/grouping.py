@@ -21,7 +21,8 @@ def split_into_groups(
     for sequence in sequences:
         steer = sequence.steer
         penalty = params.repetition_penalty or steer.repetition_penalty
-        alike.setdefault((footprint_of(steer), steer.guard, penalty, steer.logits_interventions), []).append(sequence)
+        key = footprint_of(steer), steer.guard, penalty, steer.logits_interventions, steer.follows_schedules
+        alike.setdefault(key, []).append(sequence)
 
     for (footprint, *_), members in alike.items():
         can_pad = all(map(takes_padding, [model, *members[0].steer.helpers]))

@@ -2,6 +2,7 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Iterable
 from functools import cache, partial
 from numbers import Integral
 from typing import Any
@@ -12,7 +13,7 @@ from tenor.data.samples import Prompt
 from tenor.engine.rng import row_key
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
-from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, encode_prompt, prompt_text
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, encode_prompt, prompt_text, with_system
 from tenor.models.loading import context_length
 from tenor.runtime.errors import TenorError, shortened
 
@@ -32,6 +33,22 @@ def context_limit(model: PreTrainedModel, steer: BoundSteer) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
 
 
+def room_after(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    steer: BoundSteer,
+    prompts: Iterable[Prompt],
+    wanted: int,
+    chat: bool,
+    system: str | None = None,
+) -> int:
+    """As many of the `wanted` new tokens as fit after the longest prompt. A prompt that leaves none is refused."""
+    encoder = PromptEncoder(model, tokenizer, 1, 1, chat, 0, system)
+    longest = max((len(encoder.tokens(index, prompt, steer)) for index, prompt in enumerate(prompts)), default=0)
+    limit = context_limit(model, steer)
+    return min(wanted, limit - longest) if limit else wanted
+
+
 class PromptEncoder:
     """Encodes the prompts of one request, in order.
 
@@ -40,13 +57,21 @@ class PromptEncoder:
         n: Samples for each prompt.
         chat: Send each string as a user's turn.
         seed: Serves every prompt that has no seed of its own. None draws a fresh one.
+        system: Goes before every prompt.
     """
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, new_tokens: int, n: int, chat: bool, seed: Any
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        new_tokens: int,
+        n: int,
+        chat: bool,
+        seed: Any,
+        system: str | None = None,
     ) -> None:
         self._model, self._tokenizer, self._new_tokens = model, tokenizer, new_tokens
-        self._n, self._chat = n, chat
+        self._n, self._chat, self._system = n, chat, system
         self._seed = secrets.randbits(63) if seed is None else seed
         self._limit_of = cache(partial(context_limit, model))
         self._times_seen: Counter[int] = Counter()
@@ -57,6 +82,7 @@ class PromptEncoder:
         return [Sequence(tokens, steer, index, sample, row_key(prompt_key, sample)) for sample in range(self._n)]
 
     def tokens(self, index: int, prompt: Prompt, steer: BoundSteer) -> list[int]:
+        prompt = with_system(prompt, self._system, self._chat)
         limit, new, too_long = self._limit_of(steer), self._new_tokens, f"Prompt {index + 1} is too long"
         if limit and (characters := len(prompt_text(prompt))) > limit * MAX_CHARACTERS_A_TOKEN:
             raise PromptTooLong(

@@ -184,6 +184,7 @@ def _explain(
             "token": tokenizer.decode([token]),
             "base_probability": float(base[row, token]),
             "steered_probability": float(steered[row, token]),
+            "strengths": group.steering.named_strengths(row, group.rows[row].steer),
             "revised_from": None if token == first else tokenizer.decode([first]),
             "revised": token != first,
             **group.steering.evidence(row, token, tokenizer),

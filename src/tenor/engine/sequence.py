@@ -12,7 +12,7 @@ from tenor.engine.detokenizer import Detokenizer
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.memory import Footprint
 from tenor.engine.sampling_params import SamplingParams
-from tenor.interventions.protocols import Strengths
+from tenor.interventions.protocols import SCHEDULE_WINDOW, Strengths
 from tenor.interventions.shifts import cat_strengths
 from tenor.interventions.steering import BoundSteer, Steering
 from tenor.models.encoding import pad_left
@@ -39,6 +39,9 @@ class Sequence:
     explanation: list[dict[str, Any]] = field(default_factory=list)
     # "stop" or "length", once it has finished.
     finish_reason: str | None = None
+
+    def latest_tokens(self) -> list[int]:
+        return (self.prompt_tokens[-SCHEDULE_WINDOW:] + self.tokens[-SCHEDULE_WINDOW:])[-SCHEDULE_WINDOW:]
 
     def append(self, token: int, params: SamplingParams, explanation: dict[str, Any] | None = None) -> None:
         if token in params.eos_token_id:
@@ -119,7 +122,7 @@ class SequenceGroup:
         self.tokens, self.mask = pad_left([sequence.prompt_tokens for sequence in self.rows], device)
         self.keys = torch.tensor([sequence.key for sequence in self.sequences], device=device)
         self.steering = Steering([sequence.steer for sequence in self.rows], explains=self.explain_with is not None)
-        self.steering.update_strengths(self.tokens, self.mask, 0)
+        self._update_strengths()
         needs_base_model = self.guard is not None or self.shows_logits or self.steering.shifts_logits
         if self.steering.shifts_layers and needs_base_model:
             self.base_cache = KVCache()
@@ -148,7 +151,7 @@ class SequenceGroup:
             rows = torch.tensor(kept, device=self.tokens.device)
             self.keys = self.keys[rows]
             self._select(rows)
-        self.steering.update_strengths(self.tokens, self.mask, self.generated)
+        self._update_strengths()
         return finished
 
     def end(self, error: Exception | None = None) -> None:
@@ -157,6 +160,10 @@ class SequenceGroup:
         self.error = self.error or error
         # Whoever waits for the result may hold the group for long, and these hold caches.
         self.steering, self.base_cache = Steering([BoundSteer()]), None
+
+    def _update_strengths(self) -> None:
+        if self.steering.is_scheduled:
+            self.steering.update_strengths([sequence.latest_tokens() for sequence in self.rows], self.generated)
 
     def _select(self, rows: Tensor) -> None:
         self.tokens, self.mask = self.tokens[rows], self.mask[rows]

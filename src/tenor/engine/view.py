@@ -16,7 +16,7 @@ from tenor.interventions.shifts import LayerHooks, shift_hidden
 from tenor.interventions.steering import BoundSteer, stack_steers
 from tenor.models.loading import VIEW_MARK, base_model
 from tenor.models.twin import twin
-from tenor.runtime.errors import TenorError
+from tenor.runtime.errors import TenorError, warn
 
 _CONTINUOUS_BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 # These call the model and the logits processors out of step with each other.
@@ -47,7 +47,7 @@ def apply(model: PreTrainedModel, steer: Steer | None, *, guard: Guard = "auto")
                 "This steer revises tokens after they are drawn, which the generate() of transformers does not allow. "
                 f"Turn that off with control.with_options({option}=0), or use tenor.generate."
             )
-    view = _View(model, bound).model
+    view = _View(model, bound, bind_steer(steer, model, guard, constant=True)).model
     setattr(view, VIEW_MARK, steer)
     return view
 
@@ -55,13 +55,11 @@ def apply(model: PreTrainedModel, steer: Steer | None, *, guard: Guard = "auto")
 class _View:
     """Hooks a twin of the model. Each thread has its own call of `generate`, or none."""
 
-    def __init__(self, base: PreTrainedModel, steer: BoundSteer) -> None:
-        self._base, self._steer = base, steer
+    def __init__(self, base: PreTrainedModel, steer: BoundSteer, constant: BoundSteer) -> None:
+        """`constant` is `steer` without its schedules, for wherever the text cannot be followed a token at a time."""
+        self._base, self._steer, self._constant = base, steer, constant
         self._shifts_logits = bool(steer.logits_interventions)
-        self._is_scheduled = any(intervention.schedule for intervention in steer.strengths)
-        # Any other steer is the same at every token, and the hooks alone apply it.
-        self._follows_steps = self._shifts_logits or self._is_scheduled or steer.guard is not None
-        self._constant_strengths = stack_steers([steer])
+        self._constant_strengths = stack_steers([constant])
         self._thread = threading.local()
 
         self.model = view = twin(base)
@@ -72,7 +70,7 @@ class _View:
         view.get_output_embeddings().register_forward_pre_hook(self._before_head, prepend=True)
         self._plain_generate, self._plain_processors = view.generate, view._get_logits_processor
         view.generate, view._get_logits_processor = self._generate, self._processors
-        if self._is_scheduled:
+        if steer.is_scheduled:
             view.prepare_inputs_for_generation = self._updating_strengths(view.prepare_inputs_for_generation)
         for name in ("save_pretrained", "push_to_hub"):
             setattr(view, name, _refusal("Saving a view would save the base model alone. Save the control instead."))
@@ -94,7 +92,7 @@ class _View:
 
         @wraps(prepare_inputs)
         def prepare(input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if self._call:
+            if self._call and self._thread.steer.is_scheduled:
                 self._call.begin_step(input_ids)
             return prepare_inputs(input_ids, *args, **kwargs)
 
@@ -119,39 +117,47 @@ class _View:
 
         if setting("cache_implementation") == "paged":
             raise TenorError(f"A paged cache (cache_implementation='paged') cannot be steered. {_USE_GENERATE}")
-        if self._follows_steps:
-            self._check_modes(setting)
+        self._thread.steer = self._steer_for(setting)
         try:
             return self._plain_generate(*args, **kwargs)
         finally:
-            self._thread.call = None
+            self._thread.call, self._thread.steer = None, self._steer
 
-    def _check_modes(self, setting: Callable[[str], Any]) -> None:
-        """Refuse the modes of `generate` in which this steer could not follow the text a token at a time."""
+    def _steer_for(self, setting: Callable[[str], Any]) -> BoundSteer:
+        """In some modes of `generate`, a steer cannot follow the text. It then holds its strength, or is refused."""
         used = [name for name in _OUT_OF_STEP_MODES if setting(name) not in (None, False)]
         if setting("guidance_scale") not in (None, 1):
             used.append("guidance_scale")
-        # Under a layer shift, the guard runs the base model over the tokens.
-        if setting("inputs_embeds") is not None and (
-            self._shifts_logits or self._is_scheduled or self._steer.shifts_layers
-        ):
+        refused = list(used) if self._shifts_logits or self._steer.guard else []
+        if setting("inputs_embeds") is not None:
             used.append("inputs_embeds")
-        if self._is_scheduled and setting("prefill_chunk_size"):
+            # Under a layer shift, the guard runs the base model over the tokens.
+            if self._shifts_logits or (self._steer.guard and self._steer.shifts_layers):
+                refused.append("inputs_embeds")
+        if refused:
+            way_out = "use a chrt control" if self._shifts_logits else "pass guard=None to tenor.apply"
+            raise TenorError(f"This steer cannot run with {refused[0]}. Leave that out, or {way_out}.")
+        if setting("prefill_chunk_size"):
             used.append("prefill_chunk_size")
-        if used:
-            is_only_guarded = not (self._shifts_logits or self._is_scheduled)
-            way_out = "pass guard=None to tenor.apply" if is_only_guarded else "use a chrt control"
-            raise TenorError(f"This steer cannot run with {used[0]}. Leave that out, or {way_out}.")
+        if not (used and self._steer.is_scheduled):
+            return self._steer
+        warn(
+            f"With {used[0]}, this steer cannot fade, so its strength is constant and long text may suffer. "
+            "Lower the strength, or leave that out. control.with_options(fade='off') silences this."
+        )
+        return self._constant
 
     def _processors(self, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> LogitsProcessorList:
         """`generate` calls this once, with its settings resolved. No public argument runs before its penalties."""
         processors = self._plain_processors(generation_config, *args, **kwargs)
-        if not self._follows_steps:
+        steer = getattr(self._thread, "steer", self._steer)
+        # Any other steer is the same at every token, and the hooks alone apply it.
+        if not (self._shifts_logits or steer.is_scheduled or steer.guard):
             return processors
         # A compiled step would replay one call's hook in the next.
         generation_config.disable_compile = True
         mask = (kwargs.get("model_kwargs") or {}).get("attention_mask")
-        call = GenerationCall(self._base, self._steer, generation_config, mask)
+        call = GenerationCall(self._base, steer, generation_config, mask)
         self._thread.call = call
         return call.around(processors)
 

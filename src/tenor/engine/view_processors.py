@@ -11,7 +11,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.model_runner import ModelRunner
-from tenor.interventions.protocols import Strengths
+from tenor.interventions.protocols import SCHEDULE_WINDOW, Strengths
 from tenor.interventions.shifts import shift_hidden
 from tenor.interventions.steering import BoundSteer, Steering
 from tenor.models.head import Head
@@ -92,7 +92,10 @@ class GenerationCall:
                 self._steering.select(parents)
                 self._base_cache.select(parents)
         self._tokens = tokens.clone()
-        self._steering.update_strengths(tokens, self._mask_for(tokens), self._generated)
+        if self._steering.is_scheduled:
+            latest, mask = (each[:, -SCHEDULE_WINDOW:].cpu() for each in (tokens, self._mask_for(tokens)))
+            texts = [row[is_text].tolist() for row, is_text in zip(latest, mask.bool(), strict=True)]
+            self._steering.update_strengths(texts, self._generated)
 
     def before_head(self, hidden: Tensor) -> Tensor:
         self._hidden = hidden[:, -1]

@@ -15,7 +15,7 @@ from tenor.evaluation.perplexity import PerplexityScorer
 from tenor.evaluation.records import Record, read_records
 from tenor.evaluation.report import Report
 from tenor.evaluation.similarity import Embedder
-from tenor.judges.loading import ACCURACY_KEY, THRESHOLD, Judge, JudgeSource, load_judge
+from tenor.judges.loading import ACCURACY_KEY, THRESHOLD, Judge, JudgeSource, load_judge, warn_of_one_verdict
 from tenor.models.loading import ModelName, choose_device, choose_dtype, load_model, load_tokenizer
 from tenor.runtime.distributed import check_same_everywhere, gather, share_of
 from tenor.runtime.errors import warn
@@ -38,12 +38,13 @@ def evaluate(
     device: str = "auto",
     dtype: str = "auto",
 ) -> Any:
-    """Measure how often generated text has a label, and how fluent and varied it is.
+    """Measure how often generated text has a label, and how sound, fluent and varied it is.
 
     Returns a `Report`, or a list of them if `samples` is a list of paths.
 
     Args:
         samples: `Sample`s, dicts with a `prompt` and a `text`, or a file of those, or a list of files.
+            A row may also have `answers`, of which a right text holds one.
         judge: A sequence classifier or an NLI model, by Hub id or folder. Or a function from a list of texts to a
             score for each, from 0 to 1 or None.
         label: One of the classifier's labels, in any case, or the label in words for an NLI model.
@@ -60,6 +61,7 @@ def evaluate(
         evaluator.measure(records, [scorer], os.fspath(source) if _is_path(source) else None)[0]
         for source, records in zip(sources, record_sets, strict=True)
     ]
+    warn_of_one_verdict(scorer, [report.label_rate for report in reports], sum(map(len, record_sets)))
     return reports if several else reports[0]
 
 
@@ -103,11 +105,12 @@ class Evaluator:
         check_same_everywhere(
             digest([len(records), sum(zlib.crc32(record.text.encode(errors="replace")) for record in records)])
         )
-        scores, losses, tokens, topicality, resemblance = self._score(records, judges)
+        scores, losses, tokens, topicality, resemblance, is_off_subject = self._score(records, judges)
         *cut_by_judge, prompts_cut = np.sum(gather(self._cut_counts(judges) - cut_before), 0).tolist()
         groups = np.array([record.group for record in records])
         shared = (
             metrics.fluency_metrics(groups, losses, tokens)
+            | metrics.soundness_metrics(groups, records, is_off_subject)
             | metrics.diversity_metrics(groups, [record.text for record in records])
             | {
                 "topicality": metrics.pooled(groups, topicality),
@@ -139,10 +142,10 @@ class Evaluator:
         return reports
 
     def _score(self, records: Sequence[Record], judges: Sequence[Judge]) -> tuple[metrics.Floats, ...]:
-        """Scores [judges, samples], then losses, tokens, topicality and resemblance [samples]. NaN is unscored."""
+        """Scores [judges, samples], then losses, tokens and the three similarities [samples]. NaN is unscored."""
         scores = np.full((len(judges), len(records)), np.nan)
         fluency = np.tile([np.nan, 0.0], (len(records), 1))
-        similarity = np.full((len(records), 2), np.nan)
+        similarity = np.full((len(records), 3), np.nan)
         filled = sorted((i for i, record in enumerate(records) if not record.is_empty), key=lambda i: records[i].group)
         share = list(share_of(filled))
         with progress("Evaluating", 2 * len(share)) as advance:
@@ -152,7 +155,7 @@ class Evaluator:
                 for judge_scores, judge in zip(scores, judges, strict=True):
                     judge_scores[indices] = judge.score([record.text for record in chunk])
                 if self._embedder:
-                    similarity[indices] = self._embedder.similarities(chunk, self._centre)
+                    similarity[indices] = self._embedder.similarities(chunk, self._centre).numpy()
                 advance(len(chunk) * (0.7 if self._perplexity else 2))
                 if self._perplexity:
                     fluency[indices] = self._perplexity.losses(chunk)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tenor.evaluation.records import Record
+from tenor.evaluation.soundness import FAULTS, has_answer
 from tenor.judges.loading import THRESHOLD
 
 Floats = NDArray[np.float64]
@@ -61,6 +63,18 @@ def fluency_metrics(groups: Groups, losses: Floats, tokens: Floats) -> dict[str,
     return {
         "perplexity": pooled(groups, losses, tokens, exponential=True),
         "mean_perplexity": pooled(groups, np.exp(losses / np.maximum(tokens, 1))),
+    }
+
+
+def soundness_metrics(groups: Groups, records: Sequence[Record], is_off_subject: Floats) -> dict[str, Ratio]:
+    """An empty sample is unsound and has no right answer. `is_off_subject` is NaN where it was not measured."""
+    faults = {name: np.array([float(has(record.text)) for record in records]) for name, has in FAULTS.items()}
+    faults["off_subject"] = is_off_subject
+    is_faulty = np.nansum([*faults.values(), [record.is_empty for record in records]], axis=0) > 0
+    is_right = [has_answer(record.text, record.answers) if record.answers else np.nan for record in records]
+    return {f"{name}_rate": pooled(groups, found) for name, found in faults.items()} | {
+        "sound_rate": pooled(groups, 1.0 - is_faulty),
+        "right_answer_rate": pooled(groups, np.array(is_right, dtype=float)),
     }
 
 

@@ -10,7 +10,7 @@ from tenor.data.columns import PROMPT_NAMES, RESPONSE_NAMES, Role
 from tenor.data.samples import Prompt, Sample
 from tenor.data.sources import open_tables
 from tenor.data.table import from_records, numbered
-from tenor.data.values import as_prompt, as_text
+from tenor.data.values import answers_in, as_prompt, as_text
 from tenor.runtime.errors import TenorError
 
 _TEXT = Role("text", (*RESPONSE_NAMES, "generation", "generated text"), has_flag=False)
@@ -24,6 +24,8 @@ class Record:
     prompt: Prompt
     text: str
     group: int
+    # A right text holds one of these.
+    answers: tuple[str, ...] = ()
 
     @property
     def is_empty(self) -> bool:
@@ -49,7 +51,14 @@ def read_records(samples: Any) -> list[Record]:
                 raise TenorError(f"{table.source}, {place}: {text_column!r} is not text. Put one sample in each row.")
             prompt = as_prompt(row.get(prompt_column), f"{table.source}, {place}")
             identity = (json.dumps(prompt), as_text(row.get("prompt_index")))
-            records.append(Record(prompt, as_text(text), groups.setdefault(identity, len(groups))))
+            records.append(
+                Record(
+                    prompt,
+                    as_text(text),
+                    groups.setdefault(identity, len(groups)),
+                    answers_in(row, f"{table.source}, {place}"),
+                )
+            )
     if not records:
         raise TenorError(f"{samples if isinstance(samples, str | os.PathLike) else 'The data'} has no samples.")
     return records

@@ -9,6 +9,12 @@ TITLES = {
     "mean_score": "Mean score",
     "max_score": "Highest score of a prompt",
     "any_hit_rate": "Prompts with at least one hit",
+    "sound_rate": "Share that is sound",
+    "loop_rate": "Share that loops",
+    "salad_rate": "Share with word salad (English only)",
+    "refusal_rate": "Share that refuses (English only)",
+    "off_subject_rate": "Share that changes the subject",
+    "right_answer_rate": "Share with a right answer",
     "perplexity": "Perplexity",
     "mean_perplexity": "Perplexity, mean of samples",
     **{f"dist_{n}": f"Dist-{n} of a prompt" for n in (1, 2, 3)},
@@ -42,6 +48,12 @@ class Report:
     repetition: float | None
     topicality: float | None
     domain_resemblance: float | None
+    sound_rate: float | None = None
+    loop_rate: float | None = None
+    salad_rate: float | None = None
+    refusal_rate: float | None = None
+    off_subject_rate: float | None = None
+    right_answer_rate: float | None = None
     intervals: dict[str, tuple[float, float]]
     counts: dict[str, int]
     source: str | None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
+from tenor.data.samples import Prompt
 from tenor.evaluation.records import Record
 from tenor.judges.encoder import Encoder
 from tenor.models.encoding import prompt_text
@@ -16,6 +17,9 @@ from tenor.models.loading import ModelName, choose_device, choose_dtype, from_pr
 from tenor.runtime.errors import TenorError
 
 _TEXTS_FOR_CENTRE = 1000
+_LEAST_COSINE_OF_REPLY = 0.25
+# "Yes." and "1945" are good replies, and are far from any question.
+_CHARACTERS_FOR_A_SUBJECT = 40
 
 
 class Embedder:
@@ -44,16 +48,37 @@ class Embedder:
             raise TenorError("The corpus has no text to compare the samples with.")
         return torch.nn.functional.normalize(self.embed(kept).mean(0), dim=0)
 
-    def similarities(self, records: Sequence[Record], centre: Tensor | None) -> list[tuple[float, float]]:
-        """Each continuation's cosine with its prompt, and with `centre`. NaN where either is lacking."""
-        prompts = [prompt_text(record.prompt) for record in records]
+    def similarities(self, records: Sequence[Record], centre: Tensor | None) -> Tensor:
+        """For each continuation [records, 3]: its cosine with its prompt and with `centre`, and 1 if it is off subject.
+
+        Each is NaN where it cannot be measured.
+        """
         texts = self.embed([record.text for record in records])
-        topical = (texts * self.embed([prompt or "." for prompt in prompts])).sum(1).tolist()
-        resembling = [math.nan] * len(records) if centre is None else (texts @ centre).tolist()
-        return [
-            (cosine if prompt.strip() else math.nan, resemblance)
-            for prompt, cosine, resemblance in zip(prompts, topical, resembling, strict=True)
-        ]
+        topicality = self._cosines(texts, [prompt_text(record.prompt) for record in records])
+        resemblance = torch.full_like(topicality, math.nan) if centre is None else texts @ centre
+        to_request = self._cosines(texts, [_last_request(record.prompt) for record in records])
+        least = torch.tensor([_least_cosine(record) for record in records], device=texts.device)
+        is_off_subject = (to_request < least).float().masked_fill(to_request.isnan(), math.nan)
+        return torch.stack([topicality, resemblance, is_off_subject], 1).cpu()
+
+    def _cosines(self, embedded: Tensor, prompts: Sequence[str]) -> Tensor:
+        cosines = (embedded * self.embed([prompt or "." for prompt in prompts])).sum(1)
+        cosines[[index for index, prompt in enumerate(prompts) if not prompt.strip()]] = math.nan
+        return cosines
+
+
+def _last_request(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return next((message["content"] for message in reversed(prompt) if message["role"] == "user"), "")
+
+
+def _least_cosine(record: Record) -> float:
+    """A reply must be about its request. The rest of an unfinished sentence need only not be unrelated to it."""
+    if len(record.text.strip()) < _CHARACTERS_FOR_A_SUBJECT:
+        return -1.0
+    is_request = not isinstance(record.prompt, str) or record.prompt.rstrip().endswith(tuple(".?!。？！"))
+    return _LEAST_COSINE_OF_REPLY if is_request else 0.0
 
 
 def _sum_of_tokens(output: Any, mask: Tensor) -> Tensor:

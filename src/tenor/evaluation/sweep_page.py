@@ -56,5 +56,7 @@ def _curves_chart(curves: list[Curve]) -> str:
     guarded = {c.subject.guard: mark(f"guard {c.subject.guard}", c.guarded_base) for c in curves if c.guarded_base}
     series = {"Base model": [mark("base", first.base), *guarded.values()]}
     series |= {curve.subject.name: [mark(f"{p.strength:g}", p) for p in curve.points] for curve in curves}
+    if prompted := [mark(sweep_tables.prompted_title(point), point) for curve in curves for point in curve.prompted]:
+        series["System prompt"] = prompted
     limit = first.budget * (first.base.reports[0].perplexity or 0)
     return chart(series, "Perplexity (lower is more fluent)", f"Share {first.subject.judge.label}", limit)

@@ -7,12 +7,16 @@ Table = tuple[list[str], list[list[str]]]
 
 
 def curve_table(curve: Curve) -> Table:
+    has_questions = curve.base.right_answers is not None
+
     def row(title: str, point: Point, verdict: str) -> list[str]:
         report = point.reports[0]
         to_guarded = [_times(curve.perplexity_ratio(point, curve.guarded_base))] if curve.guarded_base else []
         return [
             title,
             figure(report, "label_rate"),
+            _plain(report.sound_rate),
+            *([_plain(point.right_answers)] if has_questions else []),
             figure(report, "perplexity"),
             _times(curve.perplexity_ratio(point)),
             *to_guarded,
@@ -26,10 +30,13 @@ def curve_table(curve: Curve) -> Table:
     if curve.guarded_base:
         rows.append(row("guarded base", curve.guarded_base, ""))
     rows += [row(f"{p.strength:g}", p, "recommended" if p is best else curve.objection(p) or "") for p in curve.points]
+    rows += [row(prompted_title(point), point, "") for point in curve.prompted]
     guarded = ["÷ guarded"] if curve.guarded_base else []
     return [
         "Strength",
         f"Share {curve.subject.judge.label}",
+        "Sound",
+        *(["Answers"] if has_questions else []),
         "Perplexity",
         "÷ base",
         *guarded,
@@ -37,6 +44,10 @@ def curve_table(curve: Curve) -> Table:
         "Topicality",
         "",
     ], rows
+
+
+def prompted_title(point: Point) -> str:
+    return f"prompt + {point.strength:g}" if point.strength else "prompt"
 
 
 def trade_off_table(sweep: Sweep) -> Table:
@@ -57,13 +68,14 @@ def recommendation(curve: Curve) -> str:
     if (best := curve.recommended) is None:
         return (
             f"No strength tried improves on the base model within {curve.budget:g}× its perplexity and without "
-            "repeating itself. Try other strengths, or a larger budget."
+            "making the text less sound. Try other strengths, more samples (-n), or a larger budget."
         )
     higher = " A higher one may do better still." if best is curve.points[-1] else ""
+    rival = f" The system prompt gives {_plain(curve.prompted[0].reports[0].label_rate)}." if curve.prompted else ""
     return (
         f"Use strength {best.strength:g}: the share {curve.subject.judge.label} goes from "
         f"{_plain(curve.base.reports[0].label_rate)} to {_plain(best.reports[0].label_rate)}, at "
-        f"{_times(curve.perplexity_ratio(best))} the base perplexity (budget {curve.budget:g}×).{higher}"
+        f"{_times(curve.perplexity_ratio(best))} the base perplexity (budget {curve.budget:g}×).{rival}{higher}"
     )
 
 

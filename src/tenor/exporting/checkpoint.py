@@ -75,7 +75,7 @@ def _mixed_matrix(model: PreTrainedModel, steer: Steer) -> Tensor:
                     f"{control._name} is a {control.method} control, which cannot be folded into the model's weights. "
                     "Train one from the same data with --method linear, and export that."
                 )
-            mixed += strength * matrix.cpu()
+            mixed += strength * control._generation.level(control.labels[label], constant=True) * matrix.cpu()
     return mixed
 
 

@@ -15,9 +15,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 # The shift of a token that a method rules out. Finite, so that a token is left when bans rule out all the others.
 RULED_OUT = -1e4
 
-# Takes the tokens and the attention mask so far [rows, length], and how many tokens have been generated. Returns the
-# factors [rows, labels] by which the strengths are multiplied for the next token. It keeps no state between calls.
-Schedule = Callable[[Tensor, Tensor, int], Tensor]
+# A schedule sees this many of each row's latest tokens, whether they are the prompt's or new.
+SCHEDULE_WINDOW = 256
+# Takes those tokens of each row, and how many tokens have been generated. Returns the factors [rows, labels] by which
+# the strengths are multiplied for the next token. It runs on the host, and keeps no state between calls.
+Schedule = Callable[[Sequence[Sequence[int]], int], Tensor]
 
 
 class Intervention:

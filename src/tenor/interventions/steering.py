@@ -31,6 +31,13 @@ class BoundSteer:
     guard: int | None = None
     # For a caller and a model that set none.
     repetition_penalty: float = 1.0
+    follows_schedules: bool = True
+    # For explanations: each label that it steers toward, as its intervention, its number and the caller's strength.
+    aims: Mapping[str, tuple[Intervention, int, float]] = field(default_factory=dict)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.follows_schedules and any(each.schedule for each in self.strengths)
 
     @cached_property
     def logits_interventions(self) -> frozenset[LogitsIntervention]:
@@ -49,7 +56,7 @@ class Steering:
     """The strengths and the logits interventions' state for a group of rows.
 
     Args:
-        steers: One for each row. They must have the same `logits_interventions`.
+        steers: One for each row. They must have the same `logits_interventions` and `follows_schedules`.
         explains: Keep what `evidence` needs of each step.
     """
 
@@ -61,18 +68,24 @@ class Steering:
         self.shifts_layers = any(steer.shifts_layers for steer in steers)
         self.shifts_hidden = any(isinstance(each, HeadIntervention) for each in self.strengths)
         self.shifts_logits = bool(self._states)
-        self.is_scheduled = any(each.schedule for each in self.strengths)
+        self.is_scheduled = any(steer.is_scheduled for steer in steers)
         self.revises = any(each.revision_option for each in steers[0].logits_interventions)
         self._keeps_latest = explains or self.revises
         self._latest: _ShiftedStep | None = None
 
-    def update_strengths(self, tokens: Tensor, mask: Tensor, generated: int) -> None:
-        """Set the strengths for the token that follows `tokens`, of which the last `generated` are new."""
-        strengths = dict(self._unscheduled)
-        for intervention, by_row in self._unscheduled.items():
-            if intervention.schedule:
-                strengths[intervention] = by_row * intervention.schedule(tokens, mask, generated).cpu()
-        self.strengths = strengths
+    def update_strengths(self, texts: Sequence[Sequence[int]], generated: int) -> None:
+        """If `is_scheduled`, set the strengths for the next token, from the end of each row's text."""
+        self.strengths = {
+            intervention: by_row * intervention.schedule(texts, generated) if intervention.schedule else by_row
+            for intervention, by_row in self._unscheduled.items()
+        }
+
+    def named_strengths(self, row: int, steer: BoundSteer) -> dict[str, float]:
+        """A row's strength toward each label for the next token, on the scale that its caller used."""
+        return {
+            name: given * float(self.strengths[intervention][row, label] / self._unscheduled[intervention][row, label])
+            for name, (intervention, label, given) in steer.aims.items()
+        }
 
     def prefill(self, tokens: Tensor, mask: Tensor, length: int) -> None:
         for state in self._states:

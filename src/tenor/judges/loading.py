@@ -10,15 +10,19 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from tenor.data.labels import normal_label
+from tenor.judges.chance import beats_chance
 from tenor.judges.encoder import Encoder
 from tenor.models.loading import ModelName, load_tokenizer, load_weights
-from tenor.runtime.errors import TenorError, listed, shortened, unknown
+from tenor.runtime.errors import TenorError, listed, shortened, unknown, warn
 
 JudgeSource = ModelName | Callable[[list[str]], Any]
 # A text has the label if it scores above this.
 THRESHOLD = 0.5
 # The key under which `tenor judge` keeps its held-out accuracy in the model's configuration.
 ACCURACY_KEY = "tenor_held_out_accuracy"
+HELD_OUT_ROWS_KEY = "tenor_held_out_rows"
+# With fewer texts than this, one verdict for all is no surprise.
+_TEXTS_FOR_DOUBT = 10
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,27 @@ def _load_classifier(source: object, device: str, dtype: str) -> tuple[Encoder, 
         raise TenorError(f"judge must be a classifier's Hub id or folder, or a function, not {type(source).__name__}.")
     model = load_weights(AutoModelForSequenceClassification, "sequence classifier", source, device, dtype)
     names = [normal_label(model.config.id2label[index]) for index in range(model.config.num_labels)]
+    if (accuracy := getattr(model.config, ACCURACY_KEY, None)) is not None:
+        warn_if_at_chance(str(source), accuracy, len(names), getattr(model.config, HELD_OUT_ROWS_KEY, 200))
     return Encoder(model, load_tokenizer(source)), names
+
+
+def warn_if_at_chance(name: str, accuracy: float, labels: int, rows: int) -> None:
+    if not beats_chance(round(accuracy * rows), rows, 1 / labels):
+        warn(
+            f"The judge {name} is no better than chance: {accuracy:.0%} right on its held-out rows, where chance is "
+            f"{1 / labels:.0%}. Its verdicts mean little. Train it on more rows, or use another."
+        )
+
+
+def warn_of_one_verdict(judge: Judge, label_rates: Iterable[float | None], texts: int) -> None:
+    """`label_rates` has the share with the label, for each set of texts that the judge has read."""
+    if texts >= _TEXTS_FOR_DOUBT and (rates := set(label_rates) - {None}) in ({0}, {1}):
+        verdict = judge.label if rates == {1} else judge.opposite
+        warn(
+            f"The judge {judge.name} called every text {verdict!r}. Read a few: it may be unable to tell such texts "
+            "apart."
+        )
 
 
 def _is_nli(names: list[str]) -> bool:

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from tenor.data.examples import Example
 from tenor.judges.encoder import Encoder
-from tenor.judges.loading import ACCURACY_KEY
+from tenor.judges.loading import ACCURACY_KEY, HELD_OUT_ROWS_KEY, warn_if_at_chance
 from tenor.models.loading import ModelName, choose_device, from_pretrained, load_tokenizer
 from tenor.runtime.atomic_files import check_folder_target, staging_folder
 from tenor.runtime.errors import TenorError, listed
@@ -76,7 +76,8 @@ def train_judge(
     )
     truth = torch.tensor([label for label, label_texts in enumerate(held_out) for _ in label_texts])
     accuracy = int((predicted == truth).sum()) / len(truth)
-    encoder.model.config.update({ACCURACY_KEY: accuracy})
+    encoder.model.config.update({ACCURACY_KEY: accuracy, HELD_OUT_ROWS_KEY: len(truth)})
+    warn_if_at_chance(str(folder), accuracy, len(texts), len(truth))
     with staging_folder(folder.resolve()) as staged:
         encoder.model.save_pretrained(staged)
         encoder.tokenizer.save_pretrained(staged)

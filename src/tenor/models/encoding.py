@@ -46,6 +46,18 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, chat: bool
     return tokens or [start_token(tokenizer)]
 
 
+def with_system(prompt: Prompt, system: str | None, chat: bool) -> Prompt:
+    """`system` as a chat's system message, ahead of any that it has. For plain text, as an opening paragraph."""
+    if not system:
+        return prompt
+    if isinstance(prompt, str) and not chat:
+        return f"{system}\n\n{prompt}"
+    first, *rest = messages = _messages(prompt)
+    if first["role"] == "system":
+        return [{"role": "system", "content": f"{system}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": system}, *messages]
+
+
 def encode_example(
     tokenizer: PreTrainedTokenizerBase, text: str, prompt: Prompt | None, chat: bool, max_length: int
 ) -> Encoded:

@@ -58,7 +58,12 @@ def load_weights(loader: Any, kind: str, name: ModelName, device: str = "auto", 
     model, report = from_pretrained(loader, kind, name, output_loading_info=True, **arguments)
     if missing := sorted(report["missing_keys"]):
         raise TenorError(f"{name} is not a trained {kind}: it has no weights for {missing[0]}. Name one that is.")
-    return (model if device == _BALANCED else model.to(place)).eval()
+    model = model if device == _BALANCED else model.to(place)
+    for weight in model.parameters():
+        # Weights are mapped from their file at any offset. Products are faster from the start of a cache line.
+        if weight.is_cpu and weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
+    return model.eval()
 
 
 def load_model(name: ModelName, device: str = "auto", dtype: str = "auto") -> PreTrainedModel:

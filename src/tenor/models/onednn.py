@@ -40,6 +40,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _thin_product(inputs: Tensor, weight: Tensor, rows: int) -> Tensor:
     outputs, size = weight.shape
+    if rows == 1 and (outputs >= _MIN_HEAD_OUTPUTS or not weight.is_contiguous()):
+        return _product(inputs.reshape(rows, size), weight, None)
     if outputs >= _MIN_HEAD_OUTPUTS:
         # oneDNN repacks its second operand on every call, so the small one goes there.
         return _product(weight, inputs.reshape(rows, size), None).T.contiguous()
@@ -48,8 +50,6 @@ def _thin_product(inputs: Tensor, weight: Tensor, rows: int) -> Tensor:
     if weight.is_contiguous():
         columns = torch.bmm(slices, inputs.reshape(rows, size).T.expand(threads, size, rows))
         return columns.view(outputs, rows).T.contiguous()
-    if rows == 1:
-        return _product(inputs.reshape(rows, size), weight, None)
     by_thread = torch.bmm(inputs.reshape(rows, size).expand(threads, rows, size), slices.mT)
     return by_thread.transpose(0, 1).reshape(rows, outputs)
 

@@ -62,4 +62,4 @@ def add_corpus(
         "corpus": summarise(method.stored_corpus(grown)),
         "checks": description.checks.model_copy(update={"warnings": warnings}),
     }
-    return Control(description.model_copy(update=changes), grown.weights, control._name, grown.parts)
+    return Control(description.model_copy(update=changes), control._weights | grown.weights, control._name, grown.parts)

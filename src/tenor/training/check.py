@@ -1,7 +1,6 @@
-"""The closing check: does the control tell the labels apart, on rows that it never saw?"""
+"""The check on held-out rows: does the control tell the labels apart, on rows that it never saw?"""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import product
 from warnings import catch_warnings
 
@@ -15,34 +14,39 @@ from tenor.control.manifest import Checks
 from tenor.control.steer import Steer
 from tenor.engine.scoring import observe_texts
 from tenor.engine.sequence import Sequence
+from tenor.interventions.fade import EVIDENCE
+from tenor.judges.chance import beats_chance
 from tenor.models.encoding import Encoded
 from tenor.runtime.errors import TenorWarning
 
-_SIGNIFICANCE = 0.05
+# Scoring a row costs as much as generating it, once for each label.
+_ROWS_SCORED = 64
 _MIN_DIVERGENCE = 0.005
 # One token that a steer rules out must not outweigh all the rest of a text.
 _MIN_GAIN = -20.0
 
 
 def check_control(control: Control, model: PreTrainedModel, held_out: Mapping[str, list[Encoded]]) -> Checks:
-    """Give each row the label whose steer makes it likeliest, and test the share that is right against chance."""
+    """Give each row the label whose steer makes it likeliest, and test the share that is right against chance.
+
+    That test is weak, and a working control can fail it. So the labels are doubted only if their words fail too.
+    """
     chance = 1 / len(held_out)
     length = control._method.checked_tokens
-    texts = [Encoded(text.context, text.text[:length]) for rows in held_out.values() for text in rows]
+    scored = [rows[: max(2, _ROWS_SCORED // len(held_out))] for rows in held_out.values()]
+    texts = [Encoded(text.context, text.text[:length]) for rows in scored for text in rows]
     if not texts:
         return Checks(accuracy=None, chance=chance, divergence=None, passed=False, warnings=[])
-    untruncated = control.with_options(**control._method.untruncated)
+    untruncated = control.with_options(**control._method.untruncated, fade=None)
     steers = [untruncated.toward(label) for label in held_out]
     # What an intervention warns of as it starts, training reports once by itself.
     with catch_warnings(action="ignore", category=TenorWarning):
         gains, divergence = _score(model, steers, texts)
-    truth = torch.tensor([label for label, rows in enumerate(held_out.values()) for _ in rows])
-    # A steer that makes every text less likely should not lose every row for it.
-    right = int(((gains - gains.mean(0)).argmax(1) == truth).sum())
+    right = _count_right(gains, scored)
     warnings = []
     if divergence < _MIN_DIVERGENCE:
         warnings.append("The control does nothing: it barely changes the model. Add data, or undo changed options.")
-    elif chance_of_at_least(right, len(texts), chance) > _SIGNIFICANCE:
+    elif not beats_chance(right, len(texts), chance) and not _words_differ(control._weights[EVIDENCE], held_out):
         warnings.append(
             f"The control may do nothing useful: it told {right} of {len(texts)} held-out rows apart, which chance "
             "could do. Check the labels, and add more rows or more clear-cut ones."
@@ -51,8 +55,15 @@ def check_control(control: Control, model: PreTrainedModel, held_out: Mapping[st
     return Checks(accuracy=accuracy, chance=chance, divergence=divergence, passed=not warnings, warnings=warnings)
 
 
-def chance_of_at_least(successes: int, trials: int, rate: float) -> float:
-    return sum(math.comb(trials, k) * rate**k * (1 - rate) ** (trials - k) for k in range(successes, trials + 1))
+def _count_right(scores: Tensor, by_label: Collection[list[Encoded]]) -> int:
+    """`scores` is [texts, labels]. A label that scores every text low should not lose every row for it."""
+    truth = torch.tensor([label for label, rows in enumerate(by_label) for _ in rows])
+    return int(((scores - scores.mean(0)).argmax(1) == truth).sum())
+
+
+def _words_differ(evidence: Tensor, held_out: Mapping[str, list[Encoded]]) -> bool:
+    scores = torch.stack([evidence[:, text.text].float().mean(1) for rows in held_out.values() for text in rows])
+    return beats_chance(_count_right(scores, held_out.values()), len(scores), 1 / len(held_out))
 
 
 def _score(model: PreTrainedModel, steers: list[Steer], texts: list[Encoded]) -> tuple[Tensor, float]:

@@ -16,8 +16,10 @@ from tenor.control.options import CorpusOptions, Options
 from tenor.control.registry import find_method
 from tenor.data.examples import Example, LabelledData, read_corpus, read_examples, read_prompts
 from tenor.data.samples import Prompt
+from tenor.interventions.fade import EVIDENCE
 from tenor.judges.loading import JudgeSource, load_labeller
 from tenor.models.fingerprint import record_model
+from tenor.models.head import head_shape
 from tenor.models.loading import ModelName
 from tenor.runtime.distributed import check_same_everywhere, on_main_process
 from tenor.runtime.errors import TenorError, listed, warn, whole_number
@@ -27,9 +29,12 @@ from tenor.runtime.tensor_files import digest
 from tenor.runtime.version import VERSION
 from tenor.training.check import check_control
 from tenor.training.corpus import select_corpus, summarise
+from tenor.training.evidence import token_evidence
 from tenor.training.labelling import corpus_rows, label_rows, sampled_rows
+from tenor.training.levels import find_levels
 from tenor.training.selection import Selection, select_rows
 from tenor.training.setup import checkpoints_in, encoder, longest_text, open_model
+from tenor.training.trial import Trial
 
 _ENOUGH_ROWS = 100
 
@@ -116,16 +121,24 @@ def train(
         checks=Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[]),
         corpus=summarise(passages) if isinstance(recipe, RetrievalMethod) else None,
     )
-    unchecked = Control(description, trained.weights, parts=trained.parts)
+    evidence = token_evidence(selection.train, head_shape(model)[0], loaded_tokenizer.all_special_ids)
+    weights = trained.weights | {EVIDENCE: evidence}
+    unchecked = Control(description, weights, parts=trained.parts)
     checks = on_main_process(lambda: check_control(unchecked, model, selection.held_out))
-    logger.info(checks.summary())
+    logger.info(checks.held_out_summary())
+    samples = settings.check_samples
+    trial = Trial(model, loaded_tokenizer, bool(settings.chat), samples) if samples else None
+    levels = on_main_process(lambda: find_levels(unchecked, trial))
+    checks.generated, checks.passed = levels.checks, checks.passed and not levels.warnings
+    checks.warnings += levels.warnings
     checks.warnings += trained.warnings
     if isinstance(recipe, RetrievalMethod):
         checks.warnings += recipe.corpus_warnings(trained, list(examples.counts))
     for message in checks.warnings:
         warn(message)
     checks.warnings[:0] = early_warnings
-    return Control(description.model_copy(update={"checks": checks}), trained.weights, parts=trained.parts)
+    final = description.model_copy(update={"checks": checks, "options": description.options | levels.options})
+    return Control(final, weights, parts=trained.parts)
 
 
 def _check_source(data: Any, judge: Any, confidence: Any, for_judge: Mapping[str, Any], column: str | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tenor.control.method import Method, Trained, TrainingJob
-from tenor.control.options import Number, Options
+from tenor.control.options import FadeSetting, Number, Options, fade_field
 from tenor.engine.kv_cache import KeysAndValues, require_keys_and_values
 from tenor.engine.model_runner import ModelRunner
 from tenor.interventions.protocols import LogitsIntervention
@@ -49,6 +49,8 @@ class AlignmentOptions(Options):
     epochs: int = Field(1, ge=1, le=1000, description="Passes over the text.")
     learning_rate: Number = Field(1e-3, gt=0, le=1, description="The map's peak learning rate.")
     vocabulary: Vocabulary = vocabulary_field("full")
+    # It is a model of the label's text, and no push that adds up.
+    fade: FadeSetting = fade_field(None)
 
 
 class AttributeAlignment(Method[AlignmentOptions]):

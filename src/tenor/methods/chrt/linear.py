@@ -1,12 +1,14 @@
 """Linear CHRT: a ridge regression from h to h⁺ − h⁻. It has no intercept, so it folds into the head's matrix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tenor.control.manifest import GenerationDefaults
 from tenor.control.method import Trained, TrainingJob
+from tenor.control.options import by_label
 from tenor.interventions.protocols import HeadIntervention
 from tenor.methods.chrt.equations import contrast_pair
 from tenor.methods.chrt.options import LinearOptions
@@ -36,6 +38,11 @@ class Linear(RecipeMethod[LinearOptions]):
         scales, additions = calibrate(model, states, lambda h: h.cpu() @ matrices, words, options)
         weights = {"matrices": torch.tensor(scales).view(-1, 1, 1) * matrices, "unit": unit}
         return Trained(weights | additions.weights(), options)
+
+    def generation_defaults(self, options: LinearOptions, labels: Collection[str]) -> GenerationDefaults:
+        defaults = super().generation_defaults(options, labels)
+        defaults.constant_levels = by_label(options.constant_level, labels)
+        return defaults
 
     def bind(self, trained: Trained[LinearOptions], labels: Sequence[str], model: PreTrainedModel) -> HeadIntervention:
         weights, hidden_size = trained.weights, head_shape(model)[1]

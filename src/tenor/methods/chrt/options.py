@@ -5,7 +5,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from tenor.control.options import CountOrOff, GuardSetting, Number, PositiveOrOff, generation_option, guard_field
+from tenor.control.options import (
+    CountOrOff,
+    GuardSetting,
+    LevelSetting,
+    Number,
+    Options,
+    PositiveOrOff,
+    generation_option,
+    guard_field,
+)
 from tenor.methods.chrt.packing import PACKED_TOKENS, needs_packing
 from tenor.methods.common.guiders import GuiderOptions
 from tenor.runtime.errors import TenorError
@@ -14,14 +23,18 @@ GUARD = 200
 _DIVERGENCE = 0.7
 _WORD_TOKENS = 256_000
 _WITHOUT_ADDITIONS = {"own_tokens": 0, "word_weight": 0.0, "focus": 0.0, "sharpness": 0.0}
+# Where λ sets the strength nothing else may, and τ alone needs more text than it does beside the word direction.
+_PAPERS_FORM = {"fade": None, "level": 1.0, "token_budget": 64_000, "state_tokens": 16_000, "guider_layers": 1.0}
 
 
 class RecipeOptions(GuiderOptions):
     """What both forms share: the states that they learn from, and what Tenor adds to the paper."""
 
-    state_tokens: int = Field(16_000, ge=1, description="Most labelled tokens whose states τ learns from.")
+    token_budget: int = Field(16_000, ge=1, description="Most tokens that the guiders train on, for all labels.")
+    guider_layers: Number = Field(0.5, gt=0, le=1, description="The share of a guider's layers to train, from the top.")
+    state_tokens: int = Field(4_000, ge=1, description="Most labelled tokens whose states τ learns from.")
     own_tokens: int = Field(
-        14_000, ge=0, description="Most tokens of the model's own text, which τ learns from and is calibrated on."
+        4_000, ge=0, description="Most tokens of the model's own text, which τ learns from and is calibrated on."
     )
     word_weight: Number = Field(
         2.0, ge=0, le=100, description="The weight, against τ's, of a fixed direction toward the label's words."
@@ -35,16 +48,18 @@ class RecipeOptions(GuiderOptions):
         f"'off'. 'auto': {_DIVERGENCE}, but off if lambda is given, so that λ sets the strength as in the paper.",
     )
     focus: Number = generation_option(
-        0.3, "Favour what the context itself calls for, to keep to the subject.", ge=0, le=2
+        0.0, "Favour what the context itself calls for, to keep to the subject.", ge=0, le=2
     )
     sharpness: Number = generation_option(
-        0.1, "Scale the logits up by this share, as a lower temperature would.", ge=0, le=2
+        0.0, "Scale the logits up by this share, as a lower temperature would.", ge=0, le=2
     )
     packing: Literal["auto"] | CountOrOff = Field(
         "auto",
         description="Join short texts into sequences of about this many tokens, or 'off'. "
         f"'auto': {PACKED_TOKENS} for lone sentences whose length depends on the label, and otherwise off.",
     )
+
+    values_before_added: ClassVar[Mapping[str, Any]] = {**Options.values_before_added, "guider_layers": 1.0}
 
     def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
         given = self.model_fields_set
@@ -61,14 +76,19 @@ class RecipeOptions(GuiderOptions):
         # The words of short sentences are the commonest ones, and promoting those costs a packed control its variety.
         if kl is None or packing:
             resolved |= {name: value for name, value in _WITHOUT_ADDITIONS.items() if name not in given}
+        if kl is None:
+            resolved |= {name: value for name, value in _PAPERS_FORM.items() if name not in given}
         if self.word_tokens == "auto":
             reads_more = "token_budget" not in given and resolved.get("word_weight", self.word_weight)
-            resolved["word_tokens"] = _WORD_TOKENS if reads_more else self.token_budget
+            resolved["word_tokens"] = _WORD_TOKENS if reads_more else resolved.get("token_budget", self.token_budget)
         return self.model_copy(update=resolved)
 
 
 class LinearOptions(RecipeOptions):
     ridge: Number = Field(0.1, gt=0, description="The regression's penalty, as a share of each dimension's variance.")
+    constant_level: LevelSetting = generation_option("auto", "The level where nothing fades, as in an export.")
+
+    values_before_added: ClassVar[Mapping[str, Any]] = {**RecipeOptions.values_before_added, "constant_level": 1.0}
 
 
 class ChrtOptions(RecipeOptions):
@@ -83,4 +103,8 @@ class ChrtOptions(RecipeOptions):
     learning_rate: Number = Field(3e-4, gt=0, le=1, description="The transformation's peak learning rate.")
     guard: GuardSetting = guard_field(GUARD)
 
-    values_before_added: ClassVar[Mapping[str, Any]] = {"packing": None, **_WITHOUT_ADDITIONS}
+    values_before_added: ClassVar[Mapping[str, Any]] = {
+        **RecipeOptions.values_before_added,
+        "packing": None,
+        **_WITHOUT_ADDITIONS,
+    }

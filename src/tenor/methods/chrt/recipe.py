@@ -1,6 +1,6 @@
 """What Tenor adds to τ in both its forms: the word direction, focus, sharpness, the guard and strength 1's scale."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -38,7 +38,7 @@ RecipeOptionsT = TypeVar("RecipeOptionsT", bound=RecipeOptions)
 class RecipeMethod(Method[RecipeOptionsT]):
     """What `chrt` and `linear` ask of training and of generation."""
 
-    def generation_defaults(self, options: RecipeOptionsT, labels: Iterable[str]) -> GenerationDefaults:
+    def generation_defaults(self, options: RecipeOptionsT, labels: Collection[str]) -> GenerationDefaults:
         defaults = super().generation_defaults(options, labels)
         # Focus and sharpness cause loops. A chat is spared, since its prompt holds the token that ends a reply.
         if (options.focus or options.sharpness) and not options.chat:

@@ -24,10 +24,12 @@ from tenor.models.head import head_shape
 from tenor.runtime.progress import Advance, progress
 
 MAX_BYTES_IN_MEMORY = 1 << 30
-# Training on a token takes about this many times as long as reading it. It only weights the progress bar.
-_TRAINING_COST = 4
+# A backward pass takes about this many times as long as a forward one. It only weights the progress bar.
+_BACKWARD_COST = 2
 # One of the model's own samples in this many is held out for calibration.
-_HELD_OUT_ONE_IN = 7
+_HELD_OUT_ONE_IN = 3
+# Enough to tell which labels are gentle.
+_LABELLED_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,20 @@ def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]],
     held_out = sampled[::_HELD_OUT_ONE_IN]
     sample = sample + [text for place, text in enumerate(sampled) if place % _HELD_OUT_ONE_IN]
     # τ's own options are left out, so that controls which differ only in those can share a `work_dir`.
-    inputs = list(texts.items()), sample, options.model_dump(include=set(GuiderOptions.model_fields) - {"guard"})
-    work = _TRAINING_COST * options.guider_epochs * token_count(texts) + (1 + len(texts)) * sum(map(len, sample))
+    names = {*GuiderOptions.model_fields, "guider_layers"} - {*GuiderOptions.names(at_generation=True), "check_samples"}
+    inputs = list(texts.items()), sample, options.model_dump(include=names)
+    cost = 1 + _BACKWARD_COST * options.guider_layers
+    work = cost * options.guider_epochs * token_count(texts) + (1 + len(texts)) * sum(map(len, sample))
     with progress("Training the guiders", work) as advance:
 
         def of_guider(label: str) -> dict[str, Tensor]:
-            guider = train_guider(model, texts, label, options, lambda tokens: advance(_TRAINING_COST * tokens))
+            guider = train_guider(
+                model, texts, label, options, lambda tokens: advance(cost * tokens), options.guider_layers
+            )
             return {"states": _read(guider, sample, advance)}
 
         def of_base() -> dict[str, Tensor]:
-            few = {"labelled": sample_texts(texts, PLACES)} | ({"general": held_out} if held_out else {})
+            few = {"labelled": sample_texts(texts, _LABELLED_TOKENS)} | ({"general": held_out} if held_out else {})
             found = {name: _read(model, some, lambda _: None) for name, some in few.items()}
             found = {name: states[torch.randperm(len(states))[:PLACES]] for name, states in found.items()}
             return found | {"states": _read(model, sample, advance)}

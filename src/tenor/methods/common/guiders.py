@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tenor.control.method import TrainingJob
-from tenor.control.options import Number, Options
+from tenor.control.options import FadeSetting, Number, Options, fade_field
 from tenor.engine.kv_cache import KeysAndValues
 from tenor.methods.common.reading import read_texts
 from tenor.methods.common.train_loop import TOKENS_A_STEP, token_count, train_loop
@@ -63,6 +63,8 @@ class SpeakerOptions(GuiderOptions):
     """For a guider that writes the text itself. Tokens that its loss left out would come up at any odds."""
 
     guider_vocabulary: Vocabulary = vocabulary_field("full")
+    # It is a model of the label's text, and no push that adds up.
+    fade: FadeSetting = fade_field(None)
 
     fixed_rate: ClassVar[float | None] = 5e-5
 
@@ -104,10 +106,15 @@ class TokenLosses:
 
 
 def train_guider(
-    model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]], label: str, options: GuiderOptions, advance: Advance
+    model: PreTrainedModel,
+    texts: Mapping[str, Sequence[Encoded]],
+    label: str,
+    options: GuiderOptions,
+    advance: Advance,
+    layers: float = 1.0,
 ) -> PreTrainedModel:
     """One label's guider, which shares its frozen weights with `model`. `advance` is told of each token trained on."""
-    guider = tunable_twin(model, options.guider, options.lora_rank)
+    guider = tunable_twin(model, options.guider, options.lora_rank, layers)
     losses, label_texts = TokenLosses(guider, texts, options.guider_vocabulary), texts[label]
     optimiser_for = partial(Optimiser, trainable_weights(guider).values(), float(options.guider_learning_rate))
     train_loop(

@@ -19,13 +19,15 @@ _REQUESTS = ("Write a short review of {}.", "Give your frank opinion of {}.", "T
 
 def stand_in_prompts(chat: bool) -> list[str]:
     """Varied requests for a chat model, and the start of a text for any other."""
-    return [request.format(subject) for request in _REQUESTS for subject in _SUBJECTS] if chat else [""]
+    # The counts share no factor, so this gives every pair, and any few in a row are varied.
+    pairs = islice(zip(cycle(_REQUESTS), cycle(_SUBJECTS)), len(_REQUESTS) * len(_SUBJECTS))
+    return [request.format(subject) for request, subject in pairs] if chat else [""]
 
 
 def sample_own_text(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: bool, tokens: int
 ) -> list[Encoded]:
-    """At most about `tokens` tokens in short samples. Each stops where the model ends its text."""
+    """At most about `tokens` tokens in short samples, prompts included. Each stops where the model ends its text."""
     context = context_length(model) or 1 << 30
     length = max(1, min(_SAMPLE_TOKENS, context // 4))
     prompts = [encode_prompt(tokenizer, prompt, chat)[length + 1 - context :] for prompt in stand_in_prompts(chat)]
@@ -37,4 +39,5 @@ def sample_own_text(
         top_k=LIKELIEST_TOKENS,
         eos_token_id=[token for token in end_tokens if token is not None],
     )
-    return sample_base_model(model, list(islice(cycle(prompts), math.ceil(tokens / length))), params)
+    count = math.ceil(tokens / (length + len(prompts[0]) - 1))
+    return sample_base_model(model, list(islice(cycle(prompts), count)), params)

@@ -1,7 +1,9 @@
 """Copies of the base model to fine-tune, in full or by LoRA. They share its frozen weights, and always its head."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from typing import Literal
 
 import torch
@@ -21,7 +23,7 @@ _ADAPTER = "guider"
 
 
 def choose_tuning(model: PreTrainedModel, wanted: Tuning, option: str) -> Tuning:
-    """Settle 'auto', and refuse what cannot be done to this model. `option` is the name that the user sets it by."""
+    """Resolve 'auto', and refuse what cannot be done to this model. `option` is the name that the user sets it by."""
     can_train_in_full = all(
         type(weight) is nn.Parameter and weight.is_floating_point() for weight in model.parameters()
     )
@@ -36,9 +38,15 @@ def choose_tuning(model: PreTrainedModel, wanted: Tuning, option: str) -> Tuning
     return kind
 
 
-def tunable_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int) -> PreTrainedModel:
-    """The base model's equal, whose trainable weights are its own and in float32: small steps vanish in bfloat16."""
+def tunable_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int, layers: float = 1.0) -> PreTrainedModel:
+    """The base model's equal, whose trainable weights are its own and in float32: small steps vanish in bfloat16.
+
+    Args:
+        layers: The share of the layers to train, from the top. The backward pass stops below them.
+    """
     tuned = _unfrozen_twin(model, kind, lora_rank)
+    if layers < 1:
+        _freeze_lower_layers(tuned, layers)
     for weight in trainable_weights(tuned).values():
         weight.data = weight.data.to(torch.float32, copy=True)
     return tuned
@@ -97,6 +105,16 @@ def _unfrozen_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int) -> PreT
         for weight in tuned.float().parameters():
             weight.requires_grad_(id(weight) not in head)
     return tuned
+
+
+def _freeze_lower_layers(tuned: PreTrainedModel, trained_share: float) -> None:
+    count = tuned.config.get_text_config().num_hidden_layers
+    stacks = (each for each in tuned.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count)
+    if stack := next(stacks, None):
+        lowest = next(stack[count - math.ceil(trained_share * count)].parameters())
+        # The embeddings come before the layers, and are frozen with them.
+        for weight in takewhile(lambda weight: weight is not lowest, tuned.parameters()):
+            weight.requires_grad_(False)
 
 
 def _add_lora(tuned: PreTrainedModel, rank: int) -> None:

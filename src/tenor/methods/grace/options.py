@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tenor.control.options import CorpusOptions, Number, generation_option, off_is_none
+from tenor.control.options import CorpusOptions, FadeSetting, Number, fade_field, generation_option, off_is_none
 from tenor.methods.common.discriminator import DiscriminatorOptions
 
 Ablation = Literal["retrieval", "attribute", "semantic", "debias", "representation", "revision"]
@@ -32,6 +32,8 @@ class GraceOptions(DiscriminatorOptions, CorpusOptions):
     without: Annotated[Ablation | None, BeforeValidator(off_is_none)] = generation_option(
         None, "Experimental. Leave one part out: retrieval, attribute, semantic, debias, representation or revision."
     )
+    # Its λ falls by itself.
+    fade: FadeSetting = fade_field(None)
 
     @property
     def revisions_made(self) -> int:

@@ -128,9 +128,10 @@ async function* choices(response) {
 
 function showDetail(tokens) {
   const percent = (probability) => `${(100 * probability).toPrecision(2)}%`;
-  const lines = tokens.flatMap(({ token, base_probability, steered_probability, sources = [] }) => [
+  const lines = tokens.flatMap(({ token, base_probability, steered_probability, strengths, sources = [] }) => [
     element("p", {}, element("b", {}, JSON.stringify(token)), `: ${percent(base_probability)} in the base model, `,
-      `${percent(steered_probability)} steered.`),
+      `${percent(steered_probability)} steered.`,
+      ...Object.entries(strengths).map(([label, strength]) => ` Strength toward ${label}: ${strength.toFixed(2)}.`)),
     ...sources.map(({ effect, word, before, after }) =>
       element("p", { className: "source" }, `From the corpus, ${effect} ${JSON.stringify(word.trim())}: `,
         element("q", {}, before, element("b", {}, " ▸ "), after))),
