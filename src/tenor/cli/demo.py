@@ -13,6 +13,7 @@ from tenor.control.storage import check_target
 from tenor.runtime.logging import logger
 
 _PROMPTS = ["The new restaurant on our street is", "I finished the book last night and", "Our trip to the coast was"]
+_TOKENS = 50
 
 
 def demo(
@@ -36,9 +37,7 @@ def demo(
         control.save_pretrained(output)
     chat = uses_chat([control], None)
     columns = [
-        tenor.generate(
-            base, tokenizer, _PROMPTS, steer, seed=seed, chat=chat, max_new_tokens=25, top_p=0.8, repetition_penalty=1.2
-        )
+        tenor.generate(base, tokenizer, _PROMPTS, steer, seed=seed, chat=chat, max_new_tokens=_TOKENS)
         for steer in (None, control.toward("positive"), control.toward("negative"))
     ]
     show_side_by_side(columns, chat)

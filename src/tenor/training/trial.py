@@ -18,7 +18,7 @@ from tenor.engine.generate import generate
 from tenor.engine.prompts import room_after
 from tenor.evaluation.soundness import FAULTS, has_answer
 
-_PARAGRAPH_TOKENS, _REPLY_TOKENS, _ANSWER_TOKENS = 128, 96, 24
+_PARAGRAPH_TOKENS, _REPLY_TOKENS, _ANSWER_TOKENS = 128, 96, 32
 # A few dozen samples vary a good deal by chance. A rise of this many standard errors is taken for harm.
 _STANDARD_ERRORS = 1.64
 _MIN_SHARE_OF_ANSWERS = 0.9

@@ -14,11 +14,14 @@ from tenor.methods.chrt.options import ChrtOptions
 from tenor.methods.chrt.recipe import Additions, RecipeMethod, calibrate, resolve_guard, unscaled_words
 from tenor.methods.chrt.states import guided_states
 from tenor.methods.chrt.transformation import Transformation
+from tenor.methods.chrt.words import word_gate
 from tenor.methods.common.guiders import resolve_auto
 from tenor.methods.common.train_loop import within_budget
-from tenor.methods.common.tuning import restore_module
+from tenor.methods.common.tuning import MISMATCH, restore_module
 from tenor.models.head import head_shape
 from tenor.runtime.errors import TenorError
+
+_GATE = "additions.gate"
 
 
 class Chrt(RecipeMethod[ChrtOptions]):
@@ -35,6 +38,8 @@ class Chrt(RecipeMethod[ChrtOptions]):
             transformation.scale.fill_(scale)
         guard = resolve_guard(options, list(texts), additions.gentle.bool().tolist())
         weights = dict(nn.ModuleList(fitted).cpu().state_dict()) | additions.weights()
+        if len(states.answers) and options.word_weight:
+            weights[_GATE] = word_gate(states)
         return Trained(weights, options.model_copy(update={"guard": guard}))
 
     def bind(self, trained: Trained[ChrtOptions], labels: Sequence[str], model: PreTrainedModel) -> HeadIntervention:
@@ -43,17 +48,18 @@ class Chrt(RecipeMethod[ChrtOptions]):
         tau_weights = {name: weight for name, weight in trained.weights.items() if name[0].isdigit()}
         fitted = restore_module(lambda: nn.ModuleList(Transformation(*shape) for _ in labels), tau_weights)
         if len(tau_weights) < len(trained.weights):
-            return _Transformations(
-                list(fitted), *Additions.restored(trained.weights, len(labels), hidden_size).affine(options)
-            )
+            offsets, gains = Additions.restored(trained.weights, len(labels), hidden_size).affine(options)
+            if (gate := trained.weights.get(_GATE)) is not None and gate.shape != (hidden_size + 1,):
+                raise TenorError(MISMATCH)
+            return _Transformations(list(fitted), offsets, gains, gate)
         if options.focus or options.sharpness:
             raise TenorError("This control was trained without focus and sharpness. Train it again to set them.")
-        return _Transformations(list(fitted), torch.zeros(len(labels), hidden_size), [0.0] * len(labels))
+        return _Transformations(list(fitted), torch.zeros(len(labels), hidden_size), [0.0] * len(labels), None)
 
 
 class _Transformations(HeadIntervention):
-    def __init__(self, transformations: list[Any], offsets: Tensor, gains: list[float]) -> None:
-        self._transformations, self._offsets, self._gains = transformations, offsets, gains
+    def __init__(self, transformations: list[Any], offsets: Tensor, gains: list[float], gate: Tensor | None) -> None:
+        self._transformations, self._offsets, self._gains, self._gate = transformations, offsets, gains, gate
 
     def shift(self, hidden: Tensor, label: int) -> Tensor:
         transformation = self._transformations[label]
@@ -61,5 +67,9 @@ class _Transformations(HeadIntervention):
             # Only the head's input tells where the head is, in a model spread over devices.
             with torch.inference_mode(False):
                 self._offsets = self._offsets.to(hidden.device)
+                self._gate = None if self._gate is None else self._gate.to(hidden.device)
                 transformation.to(hidden.device)
-        return transformation.shift(hidden).add(hidden, alpha=self._gains[label]) + self._offsets[label]
+        addition = self._offsets[label].add(hidden, alpha=self._gains[label])
+        if self._gate is not None:
+            addition = addition * (hidden @ self._gate[:-1] + self._gate[-1]).sigmoid()[..., None]
+        return transformation.shift(hidden) + addition

@@ -17,14 +17,14 @@ _STATES_FOR_STATISTICS = 8192
 
 
 def fit_transformations(states: States, options: ChrtOptions, device: torch.device) -> list[Transformation]:
-    count, labels = len(states.base), len(states.guiders)
-    sample = states.base[torch.randperm(count)[:_STATES_FOR_STATISTICS]].to(device)
+    count, labels = len(states), len(states.guiders)
+    sample = states.batch(torch.randperm(count)[:_STATES_FOR_STATISTICS])[0].to(device)
     with progress("Training the transformations", labels * options.epochs * count) as advance:
         return [_fit(states, label, sample, options, advance) for label in range(labels)]
 
 
 def _fit(states: States, label: int, sample: Tensor, options: ChrtOptions, advance: Advance) -> Transformation:
-    count, hidden_size = states.base.shape
+    count, hidden_size = len(states), states.base.shape[1]
     transformation = Transformation(hidden_size, options.blocks, options.kappa, options.dropout).to(sample.device)
     transformation.mean.copy_(sample.mean(0))
     transformation.deviation.copy_(sample.std(0, correction=0).clamp(min=1e-3))
@@ -32,8 +32,8 @@ def _fit(states: States, label: int, sample: Tensor, options: ChrtOptions, advan
     optimiser = Optimiser(transformation.parameters(), options.learning_rate, steps)
     for _ in range(options.epochs):
         for batch in torch.randperm(count).split(_STATES_A_STEP):
-            hidden = states.base[batch].to(sample.device)
-            positive, negative = contrast_pair(states.guided(batch).to(sample.device), label)
+            hidden, guided = (each.to(sample.device) for each in states.batch(batch))
+            positive, negative = contrast_pair(guided, label)
             transformed = transformation(hidden)
             contrastive = contrastive_loss(transformed, positive, negative, options.margin)
             optimiser.step(joint_loss(preservation_loss(transformed, hidden), contrastive, options.lambda_))

@@ -49,7 +49,7 @@ class Linear(RecipeMethod[LinearOptions]):
         offsets, gains = Additions.restored(weights, len(labels), hidden_size).affine(trained.options)
         if not {"matrices", "unit"} <= weights.keys():
             raise TenorError(MISMATCH)
-        # h·unit is near 1 for every h, which lets a matrix stand in for a fixed offset.
+        # h·unit is near 1, which lets a matrix stand in for a fixed offset. It is lower within a plain answer.
         return _Matrices(
             [
                 matrix + torch.outer(weights["unit"], offset) + gain * torch.eye(hidden_size)
@@ -71,11 +71,11 @@ def ridge_regression(pairs: Iterable[tuple[Tensor, Tensor]], ridge: float) -> Te
 
 
 def _pairs(states: States) -> Iterable[tuple[Tensor, Tensor]]:
-    """Batches of h, with each label's h⁺ − h⁻ side by side and then a column of ones."""
-    for start in range(0, len(states.base), _STATES_AT_A_TIME):
-        guided = states.guided(places := slice(start, start + _STATES_AT_A_TIME))
+    """Batches of h, with each label's h⁺ − h⁻ side by side and then a column of ones, but of zeros for an answer."""
+    for places in torch.arange(len(states)).split(_STATES_AT_A_TIME):
+        hidden, guided = states.batch(places)
         differences = [torch.sub(*contrast_pair(guided, label)) for label in range(guided.shape[1])]
-        yield states.base[places], torch.cat([*differences, torch.ones(len(guided), 1)], 1)
+        yield hidden, torch.cat([*differences, (places < len(states.base)).float()[:, None]], 1)
 
 
 class _Matrices(HeadIntervention):

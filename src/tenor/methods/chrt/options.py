@@ -22,7 +22,7 @@ from tenor.runtime.errors import TenorError
 GUARD = 200
 _DIVERGENCE = 0.7
 _WORD_TOKENS = 256_000
-_WITHOUT_ADDITIONS = {"own_tokens": 0, "word_weight": 0.0, "focus": 0.0, "sharpness": 0.0}
+_WITHOUT_ADDITIONS = {"own_tokens": 0, "plain_questions": 0, "word_weight": 0.0, "focus": 0.0, "sharpness": 0.0}
 # Where λ sets the strength nothing else may, and τ alone needs more text than it does beside the word direction.
 _PAPERS_FORM = {"fade": None, "level": 1.0, "token_budget": 64_000, "state_tokens": 16_000, "guider_layers": 1.0}
 
@@ -35,6 +35,9 @@ class RecipeOptions(GuiderOptions):
     state_tokens: int = Field(4_000, ge=1, description="Most labelled tokens whose states τ learns from.")
     own_tokens: int = Field(
         4_000, ge=0, description="Most tokens of the model's own text, which τ learns from and is calibrated on."
+    )
+    plain_questions: int = Field(
+        64, ge=0, le=64, description="For a chat model, questions whose answers τ learns to leave as they are."
     )
     word_weight: Number = Field(
         2.0, ge=0, le=100, description="The weight, against τ's, of a fixed direction toward the label's words."
@@ -59,7 +62,13 @@ class RecipeOptions(GuiderOptions):
         f"'auto': {PACKED_TOKENS} for lone sentences whose length depends on the label, and otherwise off.",
     )
 
-    values_before_added: ClassVar[Mapping[str, Any]] = {**Options.values_before_added, "guider_layers": 1.0}
+    values_before_added: ClassVar[Mapping[str, Any]] = {
+        **Options.values_before_added,
+        "guider_layers": 1.0,
+        "plain_questions": 0,
+    }
+    # What a chat model needs in place of the fields' defaults.
+    chat_defaults: ClassVar[Mapping[str, Any]] = {"word_weight": 1.0}
 
     def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
         given = self.model_fields_set
@@ -73,6 +82,10 @@ class RecipeOptions(GuiderOptions):
         elif packing == "auto":
             packing = PACKED_TOKENS if needs_packing(texts) else None
         resolved: dict[str, Any] = {"divergence": kl, "packing": packing}
+        if not self.chat:
+            resolved["plain_questions"] = 0
+        elif kl is not None:
+            resolved |= {name: value for name, value in self.chat_defaults.items() if name not in given}
         # The words of short sentences are the commonest ones, and promoting those costs a packed control its variety.
         if kl is None or packing:
             resolved |= {name: value for name, value in _WITHOUT_ADDITIONS.items() if name not in given}
@@ -108,3 +121,5 @@ class ChrtOptions(RecipeOptions):
         "packing": None,
         **_WITHOUT_ADDITIONS,
     }
+    # A short fit gives a nearly constant shift, which cannot tell a reply's opening from a fact.
+    chat_defaults: ClassVar[Mapping[str, Any]] = {**RecipeOptions.chat_defaults, "epochs": 20, "learning_rate": 1e-3}

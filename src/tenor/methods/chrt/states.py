@@ -16,8 +16,8 @@ from tenor.control.method import TrainingJob
 from tenor.methods.chrt.options import RecipeOptions
 from tenor.methods.common.calibration import PLACES
 from tenor.methods.common.guiders import GuiderOptions, train_guider
-from tenor.methods.common.own_text import sample_own_text
-from tenor.methods.common.reading import read_states
+from tenor.methods.common.own_text import answer_plain_questions, sample_own_text
+from tenor.methods.common.reading import batches_to_read, read_states
 from tenor.methods.common.train_loop import sample_texts, token_count
 from tenor.models.encoding import Encoded
 from tenor.models.head import head_shape
@@ -30,6 +30,8 @@ _BACKWARD_COST = 2
 _HELD_OUT_ONE_IN = 3
 # Enough to tell which labels are gentle.
 _LABELLED_TOKENS = 1024
+# An answer's states count this many times. Its first decides between answering and chatting, and counts twice that.
+_ANSWER_REPEATS = 2
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,23 @@ class States:
     # To calibrate on: a few of the base model's over its own held-out text, if there is any, and over labelled text.
     general: Tensor
     labelled: Tensor
+    # The base model's while it answers plain questions. A steer should leave these as they are.
+    answers: Tensor
 
-    def guided(self, places: Tensor | slice) -> Tensor:
-        """[places, labels, hidden_size]"""
-        return torch.stack([states[places] for states in self.guiders], 1)
+    def __len__(self) -> int:
+        return len(self.base) + len(self.answers)
+
+    def batch(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The base model's states [places, hidden_size], and the guiders' [places, labels, hidden_size].
+
+        The last places are those of `answers`. There every guider is the base model, so only preservation has a say.
+        """
+        guided, answers = (
+            places[places < len(self.base)],
+            self.answers[places[places >= len(self.base)] - len(self.base)],
+        )
+        by_label = [torch.cat([states[guided], answers]) for states in self.guiders]
+        return torch.cat([self.base[guided], answers]), torch.stack(by_label, 1)
 
 
 def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]], options: RecipeOptions) -> States:
@@ -77,7 +92,19 @@ def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]],
             for index, label in enumerate(texts)
         ]
         base = job.checkpoints.train("base", [inputs, held_out], of_base)
-    return States(base["states"], guiders, base.get("general", base["labelled"]), base["labelled"])
+    answers = _answer_states(job, options.plain_questions) if options.plain_questions else base["states"][:0]
+    return States(base["states"], guiders, base.get("general", base["labelled"]), base["labelled"], answers)
+
+
+def _answer_states(job: TrainingJob[Any], questions: int) -> Tensor:
+    def read() -> dict[str, Tensor]:
+        answers = answer_plain_questions(job.model, job.tokenizer, questions)
+        in_order = [answer for batch in batches_to_read(answers) for answer in batch]
+        by_answer = _read(job.model, in_order, lambda _: None).split([len(answer.text) for answer in in_order])
+        firsts = [states[:1] for states in by_answer]
+        return {"states": torch.cat([*by_answer, *firsts] * _ANSWER_REPEATS)}
+
+    return job.checkpoints.train("answers", [job.tokenizer.chat_template, questions], read)["states"]
 
 
 def _sampled_texts(job: TrainingJob[Any], most: int, chat: bool) -> list[Encoded]:

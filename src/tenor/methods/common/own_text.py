@@ -1,7 +1,9 @@
 """Text that the base model writes by itself, which is what a steer meets in use."""
 
 import math
+from importlib.resources import files
 from itertools import cycle, islice
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -11,7 +13,8 @@ from tenor.models.encoding import Encoded, encode_prompt
 from tenor.models.loading import context_length
 
 LIKELIEST_TOKENS = 200
-_SAMPLE_TOKENS = 40
+_SAMPLE_TOKENS, _ANSWER_TOKENS = 40, 24
+_SENTENCE_ENDS = (".", "!", "?", "\n")
 # Model-written. They leave the tone to the model, so that its replies differ in it.
 _SUBJECTS = ("a meal", "a film", "a trip", "a neighbour", "a job", "a purchase", "the news", "a city", "a school day")
 _REQUESTS = ("Write a short review of {}.", "Give your frank opinion of {}.", "Tell me about {}.", "Complain about {}.")
@@ -28,16 +31,31 @@ def sample_own_text(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: bool, tokens: int
 ) -> list[Encoded]:
     """At most about `tokens` tokens in short samples, prompts included. Each stops where the model ends its text."""
+    prompts, params = _request(model, tokenizer, stand_in_prompts(chat), chat, _SAMPLE_TOKENS, top_k=LIKELIEST_TOKENS)
+    count = math.ceil(tokens / (params.max_new_tokens + len(prompts[0]) - 1))
+    return sample_base_model(model, list(islice(cycle(prompts), count)), params)
+
+
+def answer_plain_questions(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int) -> list[Encoded]:
+    """The first sentence of a chat model's greedy answer to each of `count` questions, which are model-written."""
+    questions = files("tenor.methods.common").joinpath("plain_questions.txt").read_text("utf-8").splitlines()
+    request = _request(model, tokenizer, questions[:count], True, _ANSWER_TOKENS, temperature=0)
+    answers = []
+    for answer in sample_base_model(model, *request):
+        ends = (n for n, token in enumerate(answer.text, 1) if tokenizer.decode([token]).endswith(_SENTENCE_ENDS))
+        answers.append(Encoded(answer.context, answer.text[: next(ends, None)]))
+    return answers
+
+
+def _request(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: list[str], chat: bool, most: int, **sampling: Any
+) -> tuple[list[list[int]], SamplingParams]:
+    """Prompts and settings for samples of at most `most` tokens, which fit the model's context."""
     context = context_length(model) or 1 << 30
-    length = max(1, min(_SAMPLE_TOKENS, context // 4))
-    prompts = [encode_prompt(tokenizer, prompt, chat)[length + 1 - context :] for prompt in stand_in_prompts(chat)]
+    length = max(1, min(most, context // 4))
+    prompts = [encode_prompt(tokenizer, text, chat)[length + 1 - context :] for text in texts]
     # A chat model often ends its turn with another token than the tokenizer's.
     configured = model.generation_config.eos_token_id
     end_tokens = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-    params = SamplingParams(
-        max_new_tokens=length,
-        top_k=LIKELIEST_TOKENS,
-        eos_token_id=[token for token in end_tokens if token is not None],
-    )
-    count = math.ceil(tokens / (length + len(prompts[0]) - 1))
-    return sample_base_model(model, list(islice(cycle(prompts), count)), params)
+    end_tokens = [token for token in end_tokens if token is not None]
+    return prompts, SamplingParams(max_new_tokens=length, eos_token_id=end_tokens, **sampling)
