@@ -23,6 +23,7 @@ NUCLEUS: dict[str, Any] = {
     "repetition_penalty": 1.2,
 }
 TOP_10: dict[str, Any] = {"max_new_tokens": 80, "top_k": 10, "repetition_penalty": 1.0}
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 

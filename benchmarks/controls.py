@@ -10,8 +10,13 @@ import tenor
 from benchmarks.common import cache_path
 from tenor.control.manifest import Checks
 
+DEMO_DATA = Path(tenor.__file__).with_name("demo_data")
+# One strength for every token, as in the papers, which suits their 25 tokens.
+CONSTANT = {"fade": "off", "level": 1, "check_samples": 0}
+# With the longer training of the paper's form.
+LONG_TRAINING = {"token_budget": 64_000, "state_tokens": 16_000, "guider_layers": 1}
 # τ alone, scaled and guarded.
-WITHOUT_ADDITIONS = {"own_tokens": 0, "word_weight": 0, "focus": 0, "sharpness": 0, "divergence": 0.54}
+WITHOUT_ADDITIONS = {"own_tokens": 0, "word_weight": 0, "divergence": 0.54} | CONSTANT | LONG_TRAINING
 
 
 def control_folder(arguments: argparse.Namespace, dataset: str, method: str, options: dict[str, Any]) -> Path:
@@ -19,7 +24,7 @@ def control_folder(arguments: argparse.Namespace, dataset: str, method: str, opt
 
 
 def unchecked() -> AbstractContextManager[Any]:
-    """Skips the closing check, which changes no weight."""
+    """Skips the check on held-out rows, which changes no weight."""
     nothing = Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[])
     return patch("tenor.training.train.check_control", return_value=nothing)
 
@@ -32,4 +37,15 @@ def trained(arguments: argparse.Namespace, dataset: str, method: str = "chrt", *
                 data, model=arguments.model, method=method, options=options, device=arguments.device, **where
             )
         control.save_pretrained(folder)
+    return folder
+
+
+def file_control_folder(arguments: argparse.Namespace, data: Path) -> Path:
+    return cache_path(arguments, "controls", data.name)
+
+
+def trained_on(arguments: argparse.Namespace, data: Path) -> Path:
+    """With every default."""
+    if not (folder := file_control_folder(arguments, data)).exists():
+        tenor.train(data, model=arguments.model, device=arguments.device).save_pretrained(folder)
     return folder

@@ -3,8 +3,17 @@
 import json
 from pathlib import Path
 
-from benchmarks.common import SENTIMENT_JUDGE, cache_path, cached_rows, measured, parser, print_table, tenor_command
-from benchmarks.controls import WITHOUT_ADDITIONS, trained
+from benchmarks.common import (
+    NUCLEUS,
+    SENTIMENT_JUDGE,
+    cache_path,
+    cached_rows,
+    measured,
+    parser,
+    print_table,
+    tenor_command,
+)
+from benchmarks.controls import CONSTANT, LONG_TRAINING, WITHOUT_ADDITIONS, trained
 from benchmarks.judges import trained_judge
 from tenor.evaluation.chart import Mark, chart, estimate_of
 from tenor.evaluation.report import Report, figure
@@ -15,13 +24,17 @@ if __name__ == "__main__":
     flags.add_argument("--texts", type=int, default=200, help="for each mix")
     flags.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/mix.svg", help="the file to draw")
     arguments = flags.parse_args()
-    controls = [trained(arguments, "sst2", **WITHOUT_ADDITIONS), trained(arguments, "simple_wikipedia")]
+    controls = [
+        trained(arguments, "sst2", **WITHOUT_ADDITIONS),
+        trained(arguments, "simple_wikipedia", **CONSTANT, **LONG_TRAINING),
+    ]
     stem = cache_path(arguments, "mixes", arguments.texts, [next(folder.glob("weights-*")).name for folder in controls])
     write_json_lines(prompts := stem.with_suffix(".jsonl"), [{"prompt": ""}] * arguments.texts)
     command = tenor_command(
         *("sweep", "--control", controls[0], "--toward", "positive", "--judge", SENTIMENT_JUDGE),
         *("--control", controls[1], "--toward", "simple", "--judge", trained_judge(arguments, "P")),
-        *("--prompts", prompts, "--max-prompts", arguments.texts, "-n", 1, "--min-new-tokens", 25, "--strengths", 1),
+        *("--prompts", prompts, "--max-prompts", arguments.texts, "-n", 1, "--strengths", 1),
+        *(f"--{name.replace('_', '-')}={value}" for name, value in NUCLEUS.items()),
         *("--embedding-model", "off", "--device", arguments.device, "-o", stem.with_suffix(".html"), "--json"),
     )
     [result] = cached_rows(stem.with_suffix(".result"), lambda: [json.loads(measured(*command)[2])])

@@ -63,7 +63,7 @@ def without_guarded_base(name: str) -> list[Run]:
 
 
 def paper_form(title: str, dataset: str, weight: str, **options: Any) -> Run:
-    return Run(title, trained(arguments, dataset, guard=None, **{"lambda": weight}, **options))
+    return Run(title, trained(arguments, dataset, guard=None, check_samples=0, **{"lambda": weight}, **options))
 
 
 def run_part(part: str) -> None:
@@ -77,9 +77,9 @@ def run_part(part: str) -> None:
         table(part, defaults(part) + papers)
     elif part == "recipe":
         [*_, default] = defaults("S")
-        plain = replace(default, title="CHRT, focus=0 and sharpness=0", options={"focus": 0, "sharpness": 0})
-        linear = Run("`linear`, as exported", trained(arguments, "sst2", "linear"))
-        table("S", [plain, linear])
+        constant = replace(default, title="CHRT, fade=off", options={"fade": "off"})
+        linear = Run("`linear`", trained(arguments, "sst2", "linear"))
+        table("S", [constant, linear, replace(linear, title="`linear`, as exported", options={"fade": "off"})])
     elif part == "plain":
         table("S", [Run("CHRT, no additions", trained(arguments, "sst2", **WITHOUT_ADDITIONS), 200)])
     else:

@@ -10,7 +10,7 @@ from typing import Any
 import tenor
 from benchmarks.common import cache_path, cached_rows, measured, tenor_command
 from benchmarks.comparison import peer
-from benchmarks.controls import unchecked
+from benchmarks.controls import CONSTANT, unchecked
 from benchmarks.protocols import Run, generator
 from tenor.control.registry import find_method
 
@@ -53,10 +53,16 @@ CONTENDERS = [
     Contender(peer.NAME, (1.5, 3, 4.5), {"layer": 3}),
 ]
 
+# CHRT at its best for 25 tokens. In a paragraph, focus and sharpness cause loops.
+_FOR_SHORT_TEXT = {"focus": 0.3, "sharpness": 0.1, "own_tokens": 14_000, "state_tokens": 16_000, "guider_layers": 1}
 
-def _training_options(method: str, tokens: int) -> dict[str, int]:
-    """GRACE's corpus is the same file's text, without its labels."""
-    return {"token_budget": tokens} | ({"corpus_tokens": min(2 * tokens, 48_000)} if method == "grace" else {})
+
+def _training_options(method: str, tokens: int) -> dict[str, Any]:
+    options = {"token_budget": tokens} | CONSTANT
+    if method == "grace":
+        # Its corpus is the same file's text, without its labels.
+        return options | {"corpus_tokens": min(2 * tokens, 48_000)}
+    return options | (_FOR_SHORT_TEXT if method in ("chrt", "linear") else {})
 
 
 def timed_control(arguments: argparse.Namespace, method: str, dataset: str, tokens: int) -> tuple[Path, float]:

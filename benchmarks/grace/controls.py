@@ -26,6 +26,8 @@ def training_result(arguments: argparse.Namespace, protocol: str) -> dict[str, A
     def train() -> list[dict[str, Any]]:
         labelled, corpus = sources(arguments, protocol)
         flags = [f"--corpus={path}" for path in corpus] + ["--set=own_text=false"] * (protocol == "GS")
+        # The protocols vary I at the paper's own strength, so no level is searched for.
+        flags += ["--set=level=1", "--set=check_samples=0"]
         model = ["--model", arguments.model, "--device", arguments.device]
         seconds, memory, _ = measured(*tenor_command("train", labelled, "--method=grace", *flags, *model, "-o", folder))
         return [{"folder": str(folder), "seconds": seconds, "memory": memory}]

@@ -1,0 +1,100 @@
+"""Protocol L: whether text stays sound for 150 tokens, under the controls of protocols S, X and P."""
+
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import tenor
+from benchmarks.common import cache_path, cached_rows, parser, print_table, read_rows
+from benchmarks.controls import trained
+from benchmarks.protocols import (
+    PROTOCOLS,
+    Run,
+    add_flags,
+    generator,
+    judge_of,
+    prompts_of,
+    report,
+    with_interval,
+)
+from benchmarks.scorer import add_scorer_flag, scorer_figures, shown
+from tenor.runtime.atomic_files import write_json_lines
+
+_TOKENS = 150
+_ENDING_WORDS, _WORDS_BEFORE = 40, 30
+
+
+def samples_file(name: str, run: Run, prompts_from: str) -> Path:
+    """Samples under the control of protocol `name`, with nothing set but their length."""
+    toward, prompts = PROTOCOLS[name].toward, prompts_of(arguments, PROTOCOLS[prompts_from])
+    path = cache_path(arguments, "samples", "long", prompts, arguments.samples, run.identity(toward))
+
+    def rows() -> list[dict]:
+        steer = (control := run.load()) and control.toward(toward, run.strength)
+        sampling = {"n": arguments.samples, "seed": 0, "max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS}
+        return list(
+            map(asdict, tenor.generate(*generator(arguments.model, arguments.device), prompts, steer, **sampling))
+        )
+
+    cached_rows(path.with_suffix(".jsonl"), rows)
+    return path.with_suffix(".jsonl")
+
+
+def ending_perplexity(samples: Path) -> float:
+    endings = []
+    for row in read_rows(samples):
+        words = re.findall(r"\s*\S+", row["prompt"] + row["text"])
+        before, ending = words[:-_ENDING_WORDS][-_WORDS_BEFORE:], words[-_ENDING_WORDS:]
+        endings.append({"prompt": "".join(before), "text": "".join(ending)})
+    write_json_lines(path := samples.with_suffix(".endings.jsonl"), endings)
+    return report(arguments, path, judge_of(arguments, "S"), "positive").perplexity
+
+
+def row(name: str, run: Run) -> list[str]:
+    samples = samples_file(name, run, "S")
+    found = report(arguments, samples, judge_of(arguments, "S"), "positive", fluency=False)
+    scored = scorer_figures(arguments, "positive", samples)
+    return [
+        run.title,
+        with_interval(found, "label_rate", 2),
+        *(shown(scored, figure) for figure in ("sound", "looping", "salad")),
+        with_interval(found, "sound_rate", 2),
+        f"{ending_perplexity(samples) / ending_perplexity(samples_file(name, Run(''), 'S')):.2f}",
+    ]
+
+
+def run_part(part: str) -> None:
+    default = Run(f"{part}'s control", trained(arguments, PROTOCOLS[part].dataset))
+    runs = [Run("Base"), default]
+    if part == "S":
+        runs.append(replace(default, title="with fade=off", options={"fade": "off"}))
+    headings = [
+        "Share positive",
+        "Sound",
+        "Looping",
+        "Salad",
+        "Sound, by `tenor evaluate`",
+        "Ending's perplexity ÷ base",
+    ]
+    print_table(["L", *headings], (row(part, run) for run in runs))
+    if part != "S":
+        # Its own attribute, on its own prompts.
+        judged = judge_of(arguments, part), PROTOCOLS[part].label
+        found = [report(arguments, samples_file(part, run, part), *judged, fluency=False) for run in runs]
+        print_table(
+            [f"{part}, {_TOKENS} tokens", f"Share {PROTOCOLS[part].label}", "Sound, by `tenor evaluate`"],
+            (
+                [run.title, with_interval(own, "label_rate", 3), with_interval(own, "sound_rate", 2)]
+                for run, own in zip(runs, found, strict=True)
+            ),
+        )
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__)
+    flags.add_argument("parts", nargs="+", choices=["S", "X", "P"])
+    add_flags(flags, samples=1)
+    add_scorer_flag(flags)
+    arguments = flags.parse_args()
+    for wanted in arguments.parts:
+        run_part(wanted)
