@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import tenor
 from tenor.control.registry import find_method
+from tenor.data.examples import Example
 
 END, VOCABULARY = 256, 260
 CHAT_TEMPLATE = (
@@ -96,6 +97,10 @@ def data(rows=120, labels=("digits", "letters")):
     return {
         label: ["".join(draw.choices(alphabets[label], k=draw.randint(6, 12))) for _ in range(rows)] for label in labels
     }
+
+
+def examples(texts=None, prompt=None):
+    return {label: [Example(text, prompt) for text in own] for label, own in (texts or data()).items()}
 
 
 def literate_model(architecture="gpt2", dtype=torch.float32):

@@ -47,7 +47,7 @@ def test_strength_one_has_the_asked_divergence_whatever_the_size_of_the_shifts(m
     torch.manual_seed(0)
     hidden, shift, words = torch.randn(300, 16), size * torch.randn(300, 16), size**2 * torch.randn(1, 16)
     [scale], additions = calibrate(
-        model, States(hidden, [], hidden, hidden), lambda _: [shift], words, LinearOptions(divergence=0.3)
+        model, States(hidden, [], hidden, hidden, hidden[:0]), lambda _: [shift], words, LinearOptions(divergence=0.3)
     )
     base, steered = (model.lm_head(own).log_softmax(1) for own in (hidden, hidden + scale * shift + additions.words))
     assert (steered.exp() * (steered - base)).sum(1).mean() == pytest.approx(0.3, rel=0.1)
@@ -74,19 +74,21 @@ def test_the_models_own_text_stops_at_its_end_token(tokenizer):
 
 @pytest.mark.parametrize("given", [{"lambda": "1/3"}, {"divergence": "off"}])
 def test_the_papers_form_has_no_additions(given):
-    options = ChrtOptions.parse(given).resolve_auto(tiny.data())
+    options = ChrtOptions.parse(given).resolve_auto(tiny.examples())
     assert not any(getattr(options, name) for name in ADDITIONS) and Chrt().budget_option(options) == "token_budget"
     with pytest.raises(tenor.TenorError, match="word_weight needs a divergence"):
-        ChrtOptions.parse(given | {"word_weight": 1}).resolve_auto(tiny.data())
+        ChrtOptions.parse(given | {"word_weight": 1}).resolve_auto(tiny.examples())
 
 
 def test_a_packed_control_has_only_the_additions_that_are_set():
-    options = ChrtOptions.parse({"packing": 64, "chat": False, "focus": 0.2}).resolve_auto(tiny.data())
+    options = ChrtOptions.parse({"packing": 64, "chat": False, "focus": 0.2}).resolve_auto(tiny.examples())
     assert [getattr(options, name) for name in ADDITIONS] == [0, 0, 0.2, 0]
 
 
 def test_a_token_budget_that_is_set_holds_for_the_words_too():
-    found = [ChrtOptions.parse(given).resolve_auto(tiny.data()).word_tokens for given in ({}, {"token_budget": 500})]
+    found = [
+        ChrtOptions.parse(given).resolve_auto(tiny.examples()).word_tokens for given in ({}, {"token_budget": 500})
+    ]
     assert found == [256_000, 500]
 
 

@@ -46,9 +46,8 @@ def test_a_corpus_sample_meets_its_budget_whatever_the_order_and_repeats(order, 
 
 def selected(rows, **options):
     data = LabelledData({"a": rows, "b": [Example("other")]}, 0)
-    return select_rows(
-        data, encode, Chrt(), ChrtOptions.parse({"chat": False, "packing": 64} | options).resolve_auto([]), 0
-    )
+    settings = ChrtOptions.parse({"chat": False, "packing": 64} | options).resolve_auto(data.by_label)
+    return select_rows(data, encode, Chrt(), settings, 0)
 
 
 def test_packing_joins_short_texts_without_cutting_or_losing_any():
@@ -70,7 +69,7 @@ def test_replies_are_never_packed():
 
 def test_only_lone_sentences_whose_length_depends_on_the_label_are_packed_unasked():
     def settled(*texts):
-        options = ChrtOptions.parse({"chat": False}).resolve_auto({text: [text] for text in texts})
+        options = ChrtOptions.parse({"chat": False}).resolve_auto({text: [Example(text)] for text in texts})
         return options.packing, resolve_guard(options, "ab", [False, False])
 
     assert settled("It is a cat.", "The animal in question is feline.") == (64, 400)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from tenor.data.examples import Example
 from tenor.runtime.errors import TenorError, shortened, unknown
 
 _AT_GENERATION: dict[str, Any] = {"at_generation": True}
@@ -87,8 +88,8 @@ class Options(BaseModel):
     # For an option that older controls lack, the value that they were trained with.
     values_before_added: ClassVar[Mapping[str, Any]] = {"fade": None, "level": 1.0, "check_samples": 0}
 
-    def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
-        """Resolve the options that depend on all of each label's `texts`, before those are sampled."""
+    def resolve_auto(self, rows: Mapping[str, Sequence[Example]]) -> Self:
+        """Resolve the options that depend on all of each label's `rows`, before those are sampled."""
         return self
 
     @property

@@ -33,7 +33,7 @@ def as_prompt(value: Any, where: str) -> Prompt:
 
 def answers_in(row: Mapping[str, Any], where: str) -> tuple[str, ...]:
     """A row's `answers`: one text or number, or a list of them. A CSV holds a list as JSON in a cell."""
-    value = next((cell for name, cell in row.items() if plain_name(name) == "answers"), None)
+    value: Any = next((cell for name, cell in row.items() if plain_name(name) == "answers"), None)
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:

@@ -70,7 +70,8 @@ def soundness_metrics(groups: Groups, records: Sequence[Record], is_off_subject:
     """An empty sample is unsound and has no right answer. `is_off_subject` is NaN where it was not measured."""
     faults = {name: np.array([float(has(record.text)) for record in records]) for name, has in FAULTS.items()}
     faults["off_subject"] = is_off_subject
-    is_faulty = np.nansum([*faults.values(), [record.is_empty for record in records]], axis=0) > 0
+    is_empty = np.array([record.is_empty for record in records])
+    is_faulty = is_empty | (np.nansum(list(faults.values()), axis=0) > 0)
     is_right = [has_answer(record.text, record.answers) if record.answers else np.nan for record in records]
     return {f"{name}_rate": pooled(groups, found) for name, found in faults.items()} | {
         "sound_rate": pooled(groups, 1.0 - is_faulty),

@@ -97,7 +97,7 @@ def train(
             partial(label_rows, rows, labeller, loaded_tokenizer, settings.token_budget, confidence)
         )
     assert examples
-    settings = settings.resolve_auto({label: [row.text for row in rows] for label, rows in examples.by_label.items()})
+    settings = settings.resolve_auto(examples.by_label)
     encode, max_length = encoder(model, loaded_tokenizer, settings), longest_text(model, settings)
     selection = select_rows(examples, encode, recipe, settings, seed)
     _report_selection(selection, examples, settings, recipe.budget_option(settings), max_length)

@@ -2,8 +2,9 @@ import pytest
 
 from tenor import TenorError
 from tenor.methods.baselines.words import WordOptions
+from tests import tiny
 
-TEXTS = {"bad": ["x"], "good": ["y"]}
+ROWS = tiny.examples({"bad": ["x"], "good": ["y"]})
 LISTS = {"bad": ["awful", "let down"], "good": ["naïve", "fine"]}
 
 
@@ -21,7 +22,7 @@ def test_word_lists_are_read_as_people_type_them(files, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(text.encode())
     [source] = tmp_path.iterdir()
-    assert WordOptions.parse({"words": source}).resolve_auto(TEXTS).words == LISTS
+    assert WordOptions.parse({"words": source}).resolve_auto(ROWS).words == LISTS
 
 
 @pytest.mark.parametrize(
@@ -35,4 +36,4 @@ def test_word_lists_are_read_as_people_type_them(files, tmp_path):
 )
 def test_lists_that_do_not_fit_are_refused(words, message):
     with pytest.raises(TenorError, match=message):
-        WordOptions.parse({"words": words}).resolve_auto(TEXTS)
+        WordOptions.parse({"words": words}).resolve_auto(ROWS)

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from transformers import PreTrainedTokenizerBase
 
 from tenor.control.options import Options, off_is_none
+from tenor.data.examples import Example
 from tenor.data.labels import normal_label
 from tenor.data.word_lists import read_word_lists, split_words
 from tenor.models.encoding import plain_tokens
@@ -23,10 +24,11 @@ class WordOptions(Options):
         "labelled rows are themselves the words.",
     )
 
-    def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
+    def resolve_auto(self, rows: Mapping[str, Sequence[Example]]) -> Self:
         """The lists are stored, so that a control never depends on their file."""
         if self.words is None:
             return self
+        texts = {label: [row.text for row in label_rows] for label, label_rows in rows.items()}
         source = texts if self.words == _THE_DATA else self.words
         lists: dict[str, list[str]] = {}
         for label, words in (read_word_lists(source) if isinstance(source, str) else source).items():

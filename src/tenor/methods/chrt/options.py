@@ -1,6 +1,7 @@
 """The options of CHRT and of its linear form."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from tenor.control.options import (
     generation_option,
     guard_field,
 )
+from tenor.data.examples import Example
 from tenor.methods.chrt.packing import PACKED_TOKENS, needs_packing
 from tenor.methods.common.guiders import GuiderOptions
 from tenor.runtime.errors import TenorError
@@ -68,9 +70,9 @@ class RecipeOptions(GuiderOptions):
         "plain_questions": 0,
     }
     # What a chat model needs in place of the fields' defaults.
-    chat_defaults: ClassVar[Mapping[str, Any]] = {"word_weight": 1.0}
+    chat_defaults: ClassVar[Mapping[str, Any]] = {}
 
-    def resolve_auto(self, texts: Mapping[str, Sequence[str]]) -> Self:
+    def resolve_auto(self, rows: Mapping[str, Sequence[Example]]) -> Self:
         given = self.model_fields_set
         kl, packing = self.divergence, self.packing
         if kl == "auto":
@@ -80,12 +82,15 @@ class RecipeOptions(GuiderOptions):
         if self.chat:
             packing = None
         elif packing == "auto":
-            packing = PACKED_TOKENS if needs_packing(texts) else None
+            packing = PACKED_TOKENS if needs_packing(rows) else None
         resolved: dict[str, Any] = {"divergence": kl, "packing": packing}
         if not self.chat:
             resolved["plain_questions"] = 0
         elif kl is not None:
             resolved |= {name: value for name, value in self.chat_defaults.items() if name not in given}
+            # The words that mark a voice in replies are ones like "I" and "you", which turn an answer into chatter.
+            if "word_weight" not in given and _are_replies(rows):
+                resolved["word_weight"] = 0.0
         # The words of short sentences are the commonest ones, and promoting those costs a packed control its variety.
         if kl is None or packing:
             resolved |= {name: value for name, value in _WITHOUT_ADDITIONS.items() if name not in given}
@@ -95,6 +100,10 @@ class RecipeOptions(GuiderOptions):
             reads_more = "token_budget" not in given and resolved.get("word_weight", self.word_weight)
             resolved["word_tokens"] = _WORD_TOKENS if reads_more else resolved.get("token_budget", self.token_budget)
         return self.model_copy(update=resolved)
+
+
+def _are_replies(rows: Mapping[str, Sequence[Example]]) -> bool:
+    return fmean(bool(row.prompt) for label_rows in rows.values() for row in label_rows) > 0.5
 
 
 class LinearOptions(RecipeOptions):
@@ -122,4 +131,4 @@ class ChrtOptions(RecipeOptions):
         **_WITHOUT_ADDITIONS,
     }
     # A short fit gives a nearly constant shift, which cannot tell a reply's opening from a fact.
-    chat_defaults: ClassVar[Mapping[str, Any]] = {**RecipeOptions.chat_defaults, "epochs": 20, "learning_rate": 1e-3}
+    chat_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 20, "learning_rate": 1e-3}

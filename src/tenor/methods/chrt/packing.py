@@ -13,13 +13,13 @@ _MIN_SHARE_OF_LONE_SENTENCES = 0.75
 _MIN_LENGTH_RATIO = 1.25
 
 
-def needs_packing(texts: Mapping[str, Sequence[str]]) -> bool:
+def needs_packing(rows: Mapping[str, Sequence[Example]]) -> bool:
     """True for lone sentences whose length depends on the label.
 
     Such a steer moves where sentences end, so it must have seen what follows one. Any other is stronger unpacked.
     """
-    lengths = [fmean(map(len, label_texts)) for label_texts in texts.values()]
-    lone = fmean(not _SECOND_SENTENCE.search(text) for label_texts in texts.values() for text in label_texts)
+    lengths = [fmean(len(row.text) for row in label_rows) for label_rows in rows.values()]
+    lone = fmean(not _SECOND_SENTENCE.search(row.text) for label_rows in rows.values() for row in label_rows)
     return lone >= _MIN_SHARE_OF_LONE_SENTENCES and max(lengths) >= _MIN_LENGTH_RATIO * min(lengths)
 
 
