@@ -14,8 +14,9 @@ from transformers.pytorch_utils import Conv1D
 
 # Below this, choosing a kernel costs more than it saves.
 MIN_WEIGHTS = 1 << 16
-# Up to this many rows, reading the weights takes longer than the arithmetic.
-_MAX_THIN_ROWS = 64
+# Up to this many rows the batch of slices is faster. With AVX-512, oneDNN overtakes it much sooner.
+_MAX_THIN_ROWS = 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+_MAX_THIN_HEAD_ROWS = 64
 # A layer with this many outputs is a head, which is too large for the processor's cache even in slices.
 _MIN_HEAD_OUTPUTS = 1 << 14
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -30,7 +31,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return nn.functional.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         result = _Product.apply(inputs.reshape(rows, size), weight, bias)
-    elif rows > _MAX_THIN_ROWS:
+    elif rows > (_MAX_THIN_HEAD_ROWS if outputs >= _MIN_HEAD_OUTPUTS else _MAX_THIN_ROWS):
         result = _product(inputs.reshape(rows, size), weight, bias)
     else:
         result = _thin_product(inputs, weight, rows)

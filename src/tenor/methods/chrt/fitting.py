@@ -9,6 +9,7 @@ from tenor.methods.chrt.equations import contrast_pair, contrastive_loss, joint_
 from tenor.methods.chrt.options import ChrtOptions
 from tenor.methods.chrt.states import States
 from tenor.methods.chrt.transformation import Transformation
+from tenor.models.onednn import use_fast_matmul
 from tenor.runtime.optimiser import Optimiser
 from tenor.runtime.progress import Advance, progress
 
@@ -26,6 +27,7 @@ def fit_transformations(states: States, options: ChrtOptions, device: torch.devi
 def _fit(states: States, label: int, sample: Tensor, options: ChrtOptions, advance: Advance) -> Transformation:
     count, hidden_size = len(states), states.base.shape[1]
     transformation = Transformation(hidden_size, options.blocks, options.kappa, options.dropout).to(sample.device)
+    use_fast_matmul(transformation)
     transformation.mean.copy_(sample.mean(0))
     transformation.deviation.copy_(sample.std(0, correction=0).clamp(min=1e-3))
     steps = options.epochs * math.ceil(count / _STATES_A_STEP)

@@ -1,16 +1,21 @@
 """Reading whole texts in one pass, as training and scoring do."""
 
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.engine.kv_cache import KeysAndValues, prefix_inputs
+from tenor.engine.kv_cache import KeysAndValues, cache_argument, cache_from_tensors, prefix_inputs, tensors_of
+from tenor.engine.model_runner import reads_in_chunks
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded, by_length
 
 _TOKENS_A_PASS = 1024
+# A second pass costs about as much as reading this many tokens.
+_MIN_TOKENS_SAVED = 48
 
 
 def read_texts(backbone: Backbone, texts: Sequence[Encoded], prefix: KeysAndValues = ()) -> tuple[Tensor, Tensor]:
@@ -23,12 +28,31 @@ def read_texts(backbone: Backbone, texts: Sequence[Encoded], prefix: KeysAndValu
     device = backbone.model.device
     tokens = torch.tensor([text.context + text.text + [0] * (length - len(text)) for text in texts], device=device)
     bounds = torch.tensor([[len(text.context), len(text)] for text in texts], device=device)
-    positions = torch.arange(1, length, device=device)
+    shared = 0 if prefix else _shared_opening(backbone.model, texts)
+    positions = torch.arange(shared + 1, length, device=device)
     wanted = (positions >= bounds[:, :1]) & (positions < bounds[:, 1:])
     mask = torch.ones_like(tokens[:, :-1])
-    caching = prefix_inputs(backbone.model, prefix, mask) if prefix else {"use_cache": False}
-    hidden, _ = backbone(input_ids=tokens[:, :-1], attention_mask=mask, **caching)
-    return hidden[wanted.to(hidden.device)], tokens[:, 1:][wanted].to(hidden.device)
+    if shared:
+        caching = _opening_inputs(backbone, tokens[:1, :shared], len(texts))
+    else:
+        caching = prefix_inputs(backbone.model, prefix, mask) if prefix else {"use_cache": False}
+    hidden, _ = backbone(input_ids=tokens[:, shared:-1], attention_mask=mask, **caching)
+    return hidden[wanted.to(hidden.device)], tokens[:, shared + 1 :][wanted].to(hidden.device)
+
+
+def _shared_opening(model: PreTrainedModel, texts: Sequence[Encoded]) -> int:
+    """How many first tokens to read once for all the texts. A chat template's can be a third of each."""
+    # The state after a context's last token is wanted, so that token is never shared.
+    shared = len(commonprefix([text.context[:-1] for text in texts]))
+    return shared if shared * (len(texts) - 1) >= _MIN_TOKENS_SAVED and reads_in_chunks(model) else 0
+
+
+def _opening_inputs(backbone: Backbone, opening: Tensor, rows: int) -> dict[str, Any]:
+    """Inputs for a pass whose `rows` all follow `opening` [1, positions]. Gradients flow back through it."""
+    argument, cache = cache_argument(backbone.model), cache_from_tensors(())
+    backbone(input_ids=opening, use_cache=True, **{argument: cache})
+    past = [states.expand(rows, -1, -1, -1) for states in tensors_of(cache)]
+    return {argument: cache_from_tensors(past), "use_cache": True}
 
 
 def read_prefixes(backbone: Backbone, texts: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
