@@ -54,7 +54,14 @@ CONTENDERS = [
 ]
 
 # CHRT at its best for 25 tokens. In a paragraph, focus and sharpness cause loops.
-_FOR_SHORT_TEXT = {"focus": 0.3, "sharpness": 0.1, "own_tokens": 14_000, "state_tokens": 16_000, "guider_layers": 1}
+_FOR_SHORT_TEXT = {
+    "focus": 0.3,
+    "sharpness": 0.1,
+    "divergence": 0.7,
+    "own_tokens": 14_000,
+    "state_tokens": 16_000,
+    "guider_layers": 1,
+}
 
 
 def _training_options(method: str, tokens: int) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from tenor.methods.chrt.linear import ridge_regression
 from tenor.methods.chrt.options import ChrtOptions, LinearOptions
 from tenor.methods.chrt.recipe import calibrate
 from tenor.methods.chrt.states import States
-from tenor.methods.chrt.words import word_directions
-from tenor.methods.common.own_text import sample_own_text
+from tenor.methods.chrt.words import word_directions, word_gate
+from tenor.methods.common.own_text import answer_plain_questions, sample_own_text
+from tenor.methods.common.reading import read_states
 from tenor.models.encoding import Encoded
 from tenor.models.head import Head
 from tests import tiny
@@ -97,3 +98,31 @@ def test_a_control_from_before_the_additions_has_none_and_refuses_them(model, to
     assert not any(old.options[name] for name in ADDITIONS)
     with pytest.raises(tenor.TenorError, match="without focus"):
         tenor.generate(model, tokenizer, "a", old.with_options(focus=0.1).toward("digits"))
+
+
+def test_replies_get_no_word_direction_unless_it_is_asked_for():
+    def weight(prompt, **given):
+        return ChrtOptions.parse({"chat": True} | given).resolve_auto(tiny.examples(prompt=prompt)).word_weight
+
+    assert (weight("Why?"), weight(None), weight("Why?", word_weight=1), weight("Why?", chat=False)) == (0, 2, 1, 2)
+
+
+def test_the_gate_closes_within_an_answer_and_opens_elsewhere():
+    torch.manual_seed(0)
+    elsewhere, answers = 5 + torch.randn(400, 16), 5 + torch.randn(100, 16) + 2 * torch.eye(16)[:4].sum(0)
+    gate = word_gate(States(elsewhere, [], elsewhere, elsewhere, answers))
+    closed, opened = ((hidden @ gate[:-1] + gate[-1]).sigmoid().mean() for hidden in (answers, elsewhere))
+    assert closed < 0.1 and opened > 0.9
+
+
+@pytest.mark.parametrize("method", ["chrt", "linear"])
+def test_a_chat_control_learns_to_move_plain_answers_less(method):
+    model = tiny.model_for(method)
+    answers = answer_plain_questions(model, tiny.tokenizer(chat=True), 16)
+    hidden = torch.cat(list(read_states(model, answers)))
+
+    def moved(questions):
+        control = tiny.train(model, method, tiny.data(30), chat=True, plain_questions=questions)
+        return control._intervention(model).shift(hidden, 0).norm(dim=1).mean()
+
+    assert moved(16) < 0.75 * moved(0)

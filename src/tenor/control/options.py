@@ -43,7 +43,7 @@ def _zero_is_off(value: float | None) -> float | None:
 FadeSetting = Annotated[
     Annotated[Number, Field(ge=0, le=1000)] | None, BeforeValidator(off_is_none), AfterValidator(_zero_is_off)
 ]
-FADE = 2.0
+FADE = 1.0
 
 
 def generation_option(default: Any, description: str, **limits: Any) -> Any:

@@ -17,7 +17,7 @@ from tenor.models.loading import ModelName, choose_device, choose_dtype, from_pr
 from tenor.runtime.errors import TenorError
 
 _TEXTS_FOR_CENTRE = 1000
-_LEAST_COSINE_OF_REPLY = 0.25
+_MIN_COSINE_OF_REPLY = 0.25
 # "Yes." and "1945" are good replies, and are far from any question.
 _CHARACTERS_FOR_A_SUBJECT = 40
 
@@ -57,8 +57,8 @@ class Embedder:
         topicality = self._cosines(texts, [prompt_text(record.prompt) for record in records])
         resemblance = torch.full_like(topicality, math.nan) if centre is None else texts @ centre
         to_request = self._cosines(texts, [_last_request(record.prompt) for record in records])
-        least = torch.tensor([_least_cosine(record) for record in records], device=texts.device)
-        is_off_subject = (to_request < least).float().masked_fill(to_request.isnan(), math.nan)
+        needed = torch.tensor([_min_cosine(record) for record in records], device=texts.device)
+        is_off_subject = (to_request < needed).float().masked_fill(to_request.isnan(), math.nan)
         return torch.stack([topicality, resemblance, is_off_subject], 1).cpu()
 
     def _cosines(self, embedded: Tensor, prompts: Sequence[str]) -> Tensor:
@@ -73,12 +73,12 @@ def _last_request(prompt: Prompt) -> str:
     return next((message["content"] for message in reversed(prompt) if message["role"] == "user"), "")
 
 
-def _least_cosine(record: Record) -> float:
+def _min_cosine(record: Record) -> float:
     """A reply must be about its request. The rest of an unfinished sentence need only not be unrelated to it."""
     if len(record.text.strip()) < _CHARACTERS_FOR_A_SUBJECT:
         return -1.0
     is_request = not isinstance(record.prompt, str) or record.prompt.rstrip().endswith(tuple(".?!。？！"))
-    return _LEAST_COSINE_OF_REPLY if is_request else 0.0
+    return _MIN_COSINE_OF_REPLY if is_request else 0.0
 
 
 def _sum_of_tokens(output: Any, mask: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from tenor.methods.common.guiders import GuiderOptions
 from tenor.runtime.errors import TenorError
 
 GUARD = 200
-_DIVERGENCE = 0.7
+_DIVERGENCE = 0.6
 _WORD_TOKENS = 256_000
 _WITHOUT_ADDITIONS = {"own_tokens": 0, "plain_questions": 0, "word_weight": 0.0, "focus": 0.0, "sharpness": 0.0}
 # Where λ sets the strength nothing else may, and τ alone needs more text than it does beside the word direction.
@@ -78,7 +78,7 @@ class RecipeOptions(GuiderOptions):
         if kl == "auto":
             kl = None if "lambda_" in given else _DIVERGENCE
         if kl is None and "word_weight" in given and self.word_weight:
-            raise TenorError("word_weight needs a divergence to be scaled to. Set one too, such as divergence=0.7.")
+            raise TenorError("word_weight needs a divergence to be scaled to. Set one too, such as divergence=0.6.")
         if self.chat:
             packing = None
         elif packing == "auto":
