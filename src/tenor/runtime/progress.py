@@ -2,7 +2,7 @@
 
 import logging
 import time
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -86,8 +86,8 @@ class _Pace:
     def time_left(self) -> str:
         """In words, or nothing while it cannot be trusted."""
         (_, started), (done, now) = self._marks[0], self._marks[-1]
-        half_done, half_time = self._marks[bisect_left(self._marks, (done / 2,))]
-        if not _SHARE_FOR_ESTIMATE * self._total <= done < self._total or half_done in (0, done):
+        half_done, half_time = self._marks[bisect_right(self._marks, done / 2, key=lambda mark: mark[0]) - 1]
+        if not _SHARE_FOR_ESTIMATE * self._total <= done < self._total or not half_done:
             return ""
         earlier, later = (half_time - started) / half_done, (now - half_time) / (done - half_done)
         if max(earlier, later) > _MAX_PACE_RATIO * min(earlier, later):
