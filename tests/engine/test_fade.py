@@ -39,7 +39,7 @@ def first_strength(control, prompt, label="digits", **arguments):
 def test_it_gives_way_and_returns_with_the_prompt_and_earlier_turns_counted(control):
     digits = "1234567890" * 5
     assert first_strength(control, "the cabbage") == 2
-    assert first_strength(control, digits) == pytest.approx(2 * FLOOR)
+    assert 2 > first_strength(control, digits) > first_strength(control, 2 * digits) == pytest.approx(2 * FLOOR)
     assert first_strength(control, digits + "abcdefghij" * 5) == 2
     earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": digits}]
     assert first_strength(control, [*earlier, {"role": "user", "content": "?"}]) < 2
@@ -61,6 +61,8 @@ def test_a_label_that_is_the_absence_of_another_never_fades():
 @pytest.mark.parametrize("method", ["chrt", "linear", "dexperts", "gedi", "fudge"])
 def test_generate_apply_and_the_server_fade_alike(method):
     (model, control), tokenizer, prompts = tiny.trained(method), id_tokenizer(), ["ab", "1234567890" * 3]
+    # Fast enough to change every method's likeliest token within so short a text.
+    control = control.with_options(fade=2)
     fading, constant = (
         tiny.texts(tenor.generate(model, tokenizer, prompts, each.toward("digits"), **GREEDY))
         for each in (control, control.with_options(fade="off"))

@@ -102,7 +102,7 @@ def test_a_forward_pass_is_steered_and_unguarded(model, control):
 
 
 def test_prompt_lookup_works_without_the_guard(model, control):
-    view = tenor.apply(model, control.toward("digits"), guard=None)
+    view = tenor.apply(model, control.with_options(fade="off").toward("digits"), guard=None)
     looked_up = continuations(view, ["121212"], prompt_lookup_num_tokens=3, **GREEDY)
     assert looked_up == continuations(view, ["121212"], **GREEDY) != continuations(model, ["121212"], **GREEDY)
 

@@ -108,7 +108,8 @@ def test_empty_and_unscorable_samples_are_counted_and_never_zero(model_folder):
     counts = evaluate(long, perplexity_model=model_folder).counts
     assert (counts["unscored_for_perplexity"], counts["prompts_cut_for_perplexity"]) == (1, 1)
     nothing = evaluate(extra[:2], perplexity_model=model_folder)
-    assert (nothing.label_rate, nothing.perplexity, nothing.intervals) == (None, None, {})
+    assert (nothing.label_rate, nothing.perplexity, nothing.sound_rate) == (None, None, 0)
+    assert nothing.intervals.keys() == {"sound_rate", "loop_rate", "salad_rate", "refusal_rate"}
     json.dumps(nothing.to_dict(), allow_nan=False)
 
 

@@ -76,8 +76,9 @@ def test_answers_are_read_as_users_save_them(tmp_path):
     lines = ["prompt;text;Answers", "a;It is 4.;4", 'b;Rome;"[""Paris"", ""Lyon""]"', "c;;Oslo", "d;Unmarked;"]
     (path := tmp_path / "rows.csv").write_text("\n".join(lines))
     assert evaluate(path).right_answer_rate == pytest.approx(1 / 3)
-    with pytest.raises(TenorError, match="line 1: answers must be"):
-        evaluate(write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "text": "b", "answers": {"text": ["b"]}}]))
+    rows = [{"prompt": "a", "text": "b", "answers": answers} for answers in (["b"], {"text": ["b"]})]
+    with pytest.raises(TenorError, match="line 2: answers must be"):
+        evaluate(write_rows(tmp_path / "rows.jsonl", rows))
 
 
 def test_generate_carries_the_answers_into_its_file(run, model_folder, tmp_path):

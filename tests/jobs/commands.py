@@ -27,7 +27,9 @@ def write_inputs(folder, model_folder):
 
 def command(job, model_folder, control_folder):
     """To run in the folder of the inputs. It writes `out`, which for "corpus" starts as the small repository."""
-    quick = [f"--set={name}={value}" for name, value in (tiny.QUICK["chrt"] | {"epochs": 4}).items()]
+    # The closing check keeps no work, so a kill during it would test little.
+    options = tiny.QUICK["chrt"] | {"epochs": 4, "check_samples": 0}
+    quick = [f"--set={name}={value}" for name, value in options.items()]
     steer = ["--control", str(control_folder), "--toward", "digits", "--seed", "0", "--max-new-tokens", "8"]
     return {
         "train": ["train", "digits.txt", "letters.txt", "--model", str(model_folder), *quick, "-o", "out"],

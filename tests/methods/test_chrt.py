@@ -55,7 +55,7 @@ def test_a_label_that_needs_far_more_than_the_others_is_gentle():
 
 def test_a_gentle_label_is_unguarded_unless_the_user_sets_a_guard(model, monkeypatch, tmp_path):
     monkeypatch.setattr(recipe, "_gentle_labels", lambda needed: [True, False])
-    tiny.train(model, epochs=1).save_pretrained(tmp_path / "c")
+    tiny.train(model, epochs=1, sharpness=0.1).save_pretrained(tmp_path / "c")
     control = tenor.load(tmp_path / "c")
     steers = [control.toward("digits"), control.away_from("letters"), control.toward("letters")]
     steers += [control.with_options(guard=9).toward("digits"), tiny.train(model, epochs=1, guard=9).toward("digits")]

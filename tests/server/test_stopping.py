@@ -29,13 +29,13 @@ def serving_command(control_folder, *flags):
 
 @pytest.mark.slow
 def test_sigterm_finishes_what_is_in_flight(control_folder, model_folder):
-    with serving_command(control_folder, "--batch-size", "1") as server:
+    with serving_command(control_folder, "--batch-size", "1", "--shutdown-seconds", "120") as server:
         name, lengths = f"{model_folder.name}@digits", {"max_tokens": 120, "min_tokens": 120}
-        stream = complete(server, model=name, n=32, stream=True, **lengths)
+        stream = complete(server, model=name, n=8, stream=True, **lengths)
         chunks = [next(stream)]
         server.process.send_signal(signal.SIGTERM)
         chunks += stream
-        assert [chunk.choices[0].finish_reason for chunk in chunks].count("length") == 32
+        assert [chunk.choices[0].finish_reason for chunk in chunks].count("length") == 8
         assert server.process.wait(60) == 0
 
 

@@ -13,7 +13,8 @@ from tests.tiny import own_log_probs, steered_log_probs
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
 def test_the_scores_follow_bayes_rule_with_length_normalisation(architecture):
     model, control = tiny.trained("gedi", architecture)
-    found, tokens = steered_log_probs(model, control.with_options(omega=6, rho=1).toward("letters", 0.5), [3, 4, 5], 3)
+    steer = control.with_options(omega=6, rho=1, fade="off").toward("letters", 0.5)
+    found, tokens = steered_log_probs(model, steer, [3, 4, 5], 3)
     weights, so_far = control._weights, tokens[:-1]
     tuned, joint = restore_guider(model, control._options, weights, "coded"), []
     for code, bias in zip(weights["codes"].tolist(), weights["bias"], strict=True):
