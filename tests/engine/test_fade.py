@@ -58,22 +58,25 @@ def test_a_label_that_is_the_absence_of_another_never_fades():
     assert evidence[1, [token for text in foul for token in text.text[:-1]]].mean() == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.parametrize("method", ["chrt", "linear", "dexperts", "gedi", "fudge"])
-def test_generate_apply_and_the_server_fade_alike(method):
-    (model, control), tokenizer, prompts = tiny.trained(method), id_tokenizer(), ["ab", "1234567890" * 3]
-    # Fast enough to change every method's likeliest token within so short a text.
-    control = control.with_options(fade=2)
+# Once FUDGE's predictor is sure of a text it hardly shifts anything, so only a great strength leaves much to fade.
+@pytest.mark.parametrize(
+    ("method", "strength"), [("chrt", 1), ("linear", 1), ("dexperts", 1), ("gedi", 1), ("fudge", 30)]
+)
+def test_generate_apply_and_the_server_fade_alike(method, strength):
+    (model, control), tokenizer, prompts = tiny.trained(method), id_tokenizer(), ["ab", "1234567890" * 3 + "ab"]
+    # GeDi's filter would choose the same token at any strength.
+    control = control.with_options(**control._method.untruncated)
     fading, constant = (
-        tiny.texts(tenor.generate(model, tokenizer, prompts, each.toward("digits"), **GREEDY))
+        tiny.texts(tenor.generate(model, tokenizer, prompts, each.toward("digits", strength), **GREEDY))
         for each in (control, control.with_options(fade="off"))
     )
     assert fading != constant
     inputs = tokenizer(prompts, return_tensors="pt", padding=True)
-    output = tenor.apply(model, control.toward("digits")).generate(**inputs, **GREEDY)
+    output = tenor.apply(model, control.toward("digits", strength)).generate(**inputs, **GREEDY)
     assert [tokenizer.decode(row) for row in output[:, -30:].tolist()] == fading
     with running(model, [control], tokenizer=tokenizer) as server:
         request = {"prompt": prompts, "max_tokens": 30, "temperature": 0, "extra_body": {"min_tokens": 30}}
-        reply = server.client.completions.create(model="model@digits", **request)
+        reply = server.client.completions.create(model=f"model@digits={strength}", **request)
     assert [choice.text for choice in reply.choices] == fading
 
 
