@@ -107,6 +107,12 @@ def test_replies_get_no_word_direction_unless_it_is_asked_for():
     assert (weight("Why?"), weight(None), weight("Why?", word_weight=1), weight("Why?", chat=False)) == (0, 2, 1, 2)
 
 
+def test_a_chat_is_steered_more_gently_unless_the_user_sets_the_divergence():
+    givens = {"chat": False}, {"chat": True}, {"chat": True, "divergence": 0.6}, {"chat": True, "lambda": 0.5}
+    resolved = [ChrtOptions.parse(given).resolve_auto(tiny.examples()).divergence for given in givens]
+    assert resolved == [0.6, 0.3, 0.6, None]
+
+
 def test_the_gate_closes_within_an_answer_and_opens_elsewhere():
     torch.manual_seed(0)
     elsewhere, answers = 5 + torch.randn(400, 16), 5 + torch.randn(100, 16) + 2 * torch.eye(16)[:4].sum(0)

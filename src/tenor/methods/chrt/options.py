@@ -23,6 +23,8 @@ from tenor.runtime.errors import TenorError
 
 GUARD = 200
 _DIVERGENCE = 0.6
+# A chat model is surer of its next token. At the usual divergence, some of its replies chatter and never answer.
+_CHAT_DIVERGENCE = 0.3
 _WORD_TOKENS = 256_000
 _WITHOUT_ADDITIONS = {"own_tokens": 0, "plain_questions": 0, "word_weight": 0.0, "focus": 0.0, "sharpness": 0.0}
 # Where λ sets the strength nothing else may, and τ alone needs more text than it does beside the word direction.
@@ -50,7 +52,8 @@ class RecipeOptions(GuiderOptions):
     divergence: Literal["auto"] | PositiveOrOff = Field(
         "auto",
         description="Scale the shift so that strength 1 moves the next token's distribution by this many nats, or "
-        f"'off'. 'auto': {_DIVERGENCE}, but off if lambda is given, so that λ sets the strength as in the paper.",
+        f"'off'. 'auto': {_DIVERGENCE}, or {_CHAT_DIVERGENCE} for a chat, but off if lambda is given, so that λ sets "
+        "the strength as in the paper.",
     )
     focus: Number = generation_option(
         0.0, "Favour what the context itself calls for, to keep to the subject.", ge=0, le=2
@@ -75,8 +78,10 @@ class RecipeOptions(GuiderOptions):
     def resolve_auto(self, rows: Mapping[str, Sequence[Example]]) -> Self:
         given = self.model_fields_set
         kl, packing = self.divergence, self.packing
-        if kl == "auto":
-            kl = None if "lambda_" in given else _DIVERGENCE
+        if kl == "auto" and "lambda_" in given:
+            kl = None
+        elif kl == "auto":
+            kl = _CHAT_DIVERGENCE if self.chat else _DIVERGENCE
         if kl is None and "word_weight" in given and self.word_weight:
             raise TenorError("word_weight needs a divergence to be scaled to. Set one too, such as divergence=0.6.")
         if self.chat:
