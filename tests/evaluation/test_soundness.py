@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tenor
 from tenor import TenorError, TenorWarning
+from tenor.data.examples import read_questions
 from tenor.evaluation.soundness import FAULTS, has_answer
 from tenor.judges.loading import ACCURACY_KEY, HELD_OUT_ROWS_KEY, load_judge, load_labeller
 from tests.evaluation.test_evaluate import evaluate, write_rows
@@ -79,6 +80,14 @@ def test_answers_are_read_as_users_save_them(tmp_path):
     rows = [{"prompt": "a", "text": "b", "answers": answers} for answers in (["b"], {"text": ["b"]})]
     with pytest.raises(TenorError, match="line 2: answers must be"):
         evaluate(write_rows(tmp_path / "rows.jsonl", rows))
+
+
+def test_a_question_needs_both_its_text_and_its_answers(tmp_path):
+    (path := tmp_path / "questions.csv").write_text("prompt,answers\n,Oslo\nWhy?,\nWhere?,Paris\n")
+    assert read_questions(str(path)) == [("Where?", ("Paris",))]
+    path.write_text("prompt,answers\n,Oslo\n")
+    with pytest.raises(TenorError, match="no question with answers"):
+        read_questions(str(path))
 
 
 def test_generate_carries_the_answers_into_its_file(run, model_folder, tmp_path):

@@ -112,12 +112,13 @@ def read_questions(file: str) -> list[tuple[Prompt, tuple[str, ...]]]:
     """Each prompt with its right answers."""
     rows = enumerate(read_prompt_rows(file), start=1)
     questions = [(prompt, answers_in(row, f"{file}, question {number}")) for number, (prompt, row) in rows]
-    if not (answered := [question for question in questions if question[1]]):
+    if not (answered := [(prompt, answers) for prompt, answers in questions if prompt and answers]):
         raise TenorError(
-            f'{file} has no answers. Give it a prompt and an answers column, as in "Paris" or ["4", "four"].'
+            f"{file} has no question with answers. Give it a prompt column, "
+            'and an answers column with values such as "Paris" or ["4", "four"].'
         )
     if unanswered := len(questions) - len(answered):
-        logger.info(f"Skipped {_rows(unanswered)} of {file} with no answers.")
+        logger.info(f"Skipped {_rows(unanswered)} of {file} with no question or no answers.")
     return answered
 
 

@@ -1,7 +1,7 @@
 """Reading whole texts in one pass, as training and scoring do."""
 
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -43,7 +43,8 @@ def read_texts(backbone: Backbone, texts: Sequence[Encoded], prefix: KeysAndValu
 def _shared_opening(model: PreTrainedModel, texts: Sequence[Encoded]) -> int:
     """How many first tokens to read once for all the texts. A chat template's can be a third of each."""
     # The state after a context's last token is wanted, so that token is never shared.
-    shared = len(commonprefix([text.context[:-1] for text in texts]))
+    columns = zip(*(text.context[:-1] for text in texts), strict=False)
+    shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
     return shared if shared * (len(texts) - 1) >= _MIN_TOKENS_SAVED and reads_in_chunks(model) else 0
 
 
