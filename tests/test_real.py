@@ -67,7 +67,9 @@ def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):
 
 def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_positive):
     data = [str(files("tenor") / f"demo_data/{label}.txt") for label in ("negative", "positive")]
-    control = tenor.train(data, model=gpt2[0], method="grace", options={"steps": 80, "revisions": 0})
+    control = tenor.train(
+        data, model=gpt2[0], method="grace", options={"steps": 80, "revisions": 0, "check_samples": 0}
+    )
     top_10 = {"top_k": 10, "top_p": 1.0, "repetition_penalty": 1.0}
     toward, away = (share_positive(control.toward("positive", sign), n=6, **top_10) for sign in (1, -1))
     assert toward > away + 0.5

@@ -55,6 +55,11 @@ def guard_field(default: int | None) -> Any:
     return generation_option(default, "Keep the steer to this many of the base model's likeliest tokens, or 'off'.")
 
 
+def check_samples_field(default: int) -> Any:
+    description = "Texts that training generates for each label, to set the level. 0 skips that."
+    return Field(default, ge=0, le=1000, description=description)
+
+
 def fade_field(default: float | None) -> Any:
     return generation_option(default, "How fast the strength gives way once the text has the attribute, or 'off'.")
 
@@ -81,9 +86,7 @@ class Options(BaseModel):
     level: LevelSetting = generation_option(
         "auto", "The share of the method's full push that strength 1 is. 'auto': the most that keeps the text sound."
     )
-    check_samples: int = Field(
-        24, ge=0, le=1000, description="Texts that training generates for each label, to set the level. 0 skips that."
-    )
+    check_samples: int = check_samples_field(24)
 
     # For an option that older controls lack, the value that they were trained with.
     values_before_added: ClassVar[Mapping[str, Any]] = {"fade": None, "level": 1.0, "check_samples": 0}

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from tenor.control.options import CountOrOff, Number, generation_option
+from tenor.control.options import CountOrOff, Number, check_samples_field, generation_option
 from tenor.methods.baselines.words import WordOptions
 from tenor.methods.common.calibration import Calibrated, calibrated_field
 
@@ -17,3 +17,5 @@ class PplmOptions(WordOptions):
         0.95, "γ_gm: the perturbed distribution's weight in the geometric mean.", gt=0, le=1
     )
     window: CountOrOff = generation_option(None, "Perturb only this many of the latest positions, or 'off' for all.")
+    # With gradient steps for every token, the check's paragraphs would take many times as long as the training.
+    check_samples: int = check_samples_field(0)
