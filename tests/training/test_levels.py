@@ -16,7 +16,7 @@ SOUND, LOOP = "It was a fine day, and we went out.", "so good " * 9
 def writer(monkeypatch):
     """Stands in for generation. Toward digits, the text goes wrong where the real strength is above a limit."""
 
-    def install(limit, bad_text=LOOP, loses_answers=False, constant_limit=None):
+    def install(limit, bad_text=LOOP, loses_answers=False, constant_limit=None, harmed=24):
         def generate(model, tokenizer, prompts, steers, temperature=None, **_):
             for index, (prompt, steer) in enumerate(zip(prompts, steers, strict=True)):
                 bound = bind_steer(steer, model)
@@ -25,7 +25,7 @@ def writer(monkeypatch):
                 if temperature == 0:
                     text = "Who knows?" if is_harmed and loses_answers else "Paris, Tokyo, Mars or Shakespeare."
                 else:
-                    text = bad_text if is_harmed else SOUND
+                    text = bad_text if is_harmed and index % 24 < harmed else SOUND
                 yield Sample(prompt, text, index, 0, "stop", {})
 
         monkeypatch.setattr(trial, "generate", lambda *arguments, **settings: list(generate(*arguments, **settings)))
@@ -39,11 +39,12 @@ def train(method="chrt", chat=False, **options):
 
 
 @pytest.mark.filterwarnings("error::tenor.TenorWarning")
-def test_each_label_gets_the_highest_level_that_does_no_harm(writer, tmp_path):
-    writer(0.6)
+@pytest.mark.parametrize(("harmed", "level"), [(5, 0.49), (8, 0.5), (10, 0.4), (24, 0.35)])
+def test_each_labels_level_falls_until_it_does_no_harm_and_further_for_greater_harm(writer, tmp_path, harmed, level):
+    writer(0.6, harmed=harmed)
     train().save_pretrained(tmp_path)
     control = tenor.load(tmp_path)
-    assert control.options["level"] == {"digits": 0.5, "letters": 1}
+    assert control.options["level"] == {"digits": level, "letters": 1}
     assert control.checks["passed"] and control.checks["generated"]["digits"]["sound"] == 24
 
 
@@ -69,7 +70,7 @@ def test_a_level_that_is_set_is_checked_and_kept(writer):
 
 
 def test_an_export_has_a_level_of_its_own(writer):
-    writer(1, constant_limit=0.3)
+    writer(1, constant_limit=0.3, harmed=8)
     options = train("linear").options
     assert options["level"]["digits"] == 1 and options["constant_level"] == {"digits": 0.25, "letters": 0.5}
 

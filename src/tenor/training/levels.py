@@ -12,8 +12,10 @@ from tenor.runtime.errors import TenorError, listed, shortened
 from tenor.runtime.logging import logger
 from tenor.training.trial import Outcome, Trial
 
-# Tried in turn until one does no harm.
-_LEVELS = (1.0, 0.7, 0.5, 0.35)
+# A level that does harm is multiplied by at most this, and never falls below this share of the first one tried.
+_MAX_STEP, _MIN_SHARE = 0.7, 0.35
+# The share of the samples that can go wrong without the check being sure of it.
+_UNSEEN_LOSS = 1 / 6
 # A constant strength starts from this share of a fading one's level, which is about what that averages.
 _CONSTANT_SHARE = 0.5
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 2, 300
@@ -69,15 +71,15 @@ class _Search:
         """Lower each label's level from `first` until it does no harm. A level that the user set is only checked."""
         fixed = by_label(self._control.options[option], first)
         levels, outcomes, pending = first | fixed, dict[str, Outcome](), list(first)
-        for share in _LEVELS if self._trial else ():
-            levels |= {label: round(share * first[label], 3) for label in pending if label not in fixed}
+        lowest = {label: round(_MIN_SHARE * level, 3) for label, level in first.items()} | fixed
+        while self._trial and pending:
             logger.info(
                 f"Generating {where}, toward {', '.join(f'{each} (level {levels[each]:g})' for each in pending)}."
             )
             outcomes |= self._outcomes(self._control.with_options(**{option: levels}, **settings), pending)
-            pending = [label for label in pending if label not in fixed and self._harms(outcomes[label])]
-            if not pending:
-                break
+            pending = [label for label in pending if levels[label] > lowest[label] and self._harms(outcomes[label])]
+            for label in pending:
+                levels[label] = max(lowest[label], round(levels[label] * self._step_down(outcomes[label]), 3))
         for label, outcome in outcomes.items():
             if harms := self._harms(outcome):
                 self._found.warnings.append(
@@ -85,6 +87,12 @@ class _Search:
                 )
         self._found.options[option] = levels
         return levels, outcomes
+
+    def _step_down(self, outcome: Outcome) -> float:
+        """Greater harm takes a longer step. A short one would stop where the harm is real but too small to be seen."""
+        assert self._base
+        loss = (self._base.sound - outcome.sound) / len(outcome.samples)
+        return _UNSEEN_LOSS / max(loss, _UNSEEN_LOSS / _MAX_STEP)
 
     def _outcomes(self, control: Control, labels: Sequence[str]) -> dict[str, Outcome]:
         assert self._trial
