@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -20,6 +22,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     # The slowest tests go first, so that no worker is left to finish them alone.
     items.sort(key=lambda item: not (item.get_closest_marker("real") or item.get_closest_marker("slow")))
+    # Every full collection would otherwise walk the million objects of torch and transformers again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,10 @@ def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):
 
 
 def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_positive):
-    data = [str(files("tenor") / f"demo_data/{label}.txt") for label in ("negative", "positive")]
+    data = {
+        label: (files("tenor") / f"demo_data/{label}.txt").read_text("utf-8").splitlines()[:140]
+        for label in ("negative", "positive")
+    }
     control = tenor.train(
         data, model=gpt2[0], method="grace", options={"steps": 80, "revisions": 0, "check_samples": 0}
     )

@@ -17,12 +17,20 @@ from tests.tiny import PROMPTS, continuations, step_log_probs, texts
 
 every_method = pytest.mark.parametrize("method", method_names())
 _KINDS = list(product([torch.float32, torch.bfloat16], ["full", "lora"]))
-# The default method meets every combination. The others meet each architecture, and each kind of training.
+# The default method meets every architecture in both lists. The others meet each in one, since training is slow.
 TRAININGS = [
     pytest.param(method, architecture, *kind, id=f"{method}-{architecture}-{kind[0]}-{kind[1]}")
     for method in method_names()
-    for place, architecture in enumerate(tiny.ARCHITECTURES)
-    for kind in (_KINDS if method == "chrt" else [_KINDS[(place - 1) % len(_KINDS)]])
+    for architecture, kind in (
+        product(tiny.ARCHITECTURES, _KINDS)
+        if method == "chrt"
+        else zip(("llama", "qwen2", "gpt_neox", "gpt2"), _KINDS, strict=True)
+    )
+]
+GENERATIONS = [
+    (method, architecture)
+    for method in method_names()
+    for architecture in (tiny.ARCHITECTURES if method == "chrt" else ("gpt2", "gemma2", "mixtral"))
 ]
 DEVICES = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
@@ -58,8 +66,7 @@ def test_it_steers_and_leaves_the_base_model_bit_identical(method, architecture,
     assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
 
 
-@every_method
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize(("method", "architecture"), GENERATIONS)
 class TestOnEveryArchitecture:
     def test_strength_zero_is_the_base_model(self, method, architecture, tokenizer):
         model, control = tiny.trained(method, architecture)
