@@ -52,7 +52,7 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def control_folder(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("controls") / "kind"
-    tiny.train(model_folder).save_pretrained(folder)
+    tiny.train(model_folder, checked=True).save_pretrained(folder)
     return folder
 
 

@@ -90,7 +90,7 @@ if __name__ == "__main__":
     base.name_or_path = ""
     for name, options in ({f"{method}-full": {} for method in method_names()} | VARIANTS).items():
         if not (folder := SAVED / f"format-{FORMAT_VERSION}" / name).exists():
-            control = tiny.train(base, name.rpartition("-")[0], **options)
+            control = tiny.train(base, name.rpartition("-")[0], checked=True, **options)
             control.save_pretrained(folder)
             (folder / "expected.json").write_text(json.dumps(behaviour(control).tolist()) + "\n")
         if not (recording := folder / "tokens.json").exists():

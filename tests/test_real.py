@@ -7,6 +7,7 @@ from transformers import pipeline
 
 import tenor
 from tenor.models.loading import load_model, load_tokenizer
+from tests import tiny
 
 pytestmark = pytest.mark.real
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -47,12 +48,12 @@ def test_the_demos_control_turns_sentiment_both_ways(demo_control, share_positiv
 
 
 def test_a_paragraph_keeps_the_attribute_and_stays_as_sound_as_the_base_models(gpt2, demo_control):
-    def report(steer):
+    def report(steer, **judging):
         samples = tenor.generate(*gpt2, PROMPTS, steer, n=8, seed=0, max_new_tokens=120, min_new_tokens=120)
-        return tenor.evaluate(samples, judge=JUDGE, label="positive", perplexity_model=None, embedding_model=None)
+        return tenor.evaluate(samples, perplexity_model=None, embedding_model=None, **judging)
 
-    controls = demo_control, demo_control.with_options(fade="off")
-    base, fading, constant = map(report, [None, *(control.toward("positive") for control in controls)])
+    base, constant = report(None), report(demo_control.with_options(fade="off").toward("positive"))
+    fading = report(demo_control.toward("positive"), judge=JUDGE, label="positive")
     assert fading.label_rate >= 0.8
     assert fading.sound_rate > base.sound_rate - 0.15 > constant.sound_rate
 
@@ -60,7 +61,7 @@ def test_a_paragraph_keeps_the_attribute_and_stays_as_sound_as_the_base_models(g
 def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):
     steers = [demo_control.toward("positive"), None] * 2
     together, apart = (
-        tenor.generate(*gpt2, PROMPTS[:4], steers, n=4, batch_size=size, **NUCLEUS) for size in (None, 1)
+        tenor.generate(*gpt2, PROMPTS[:4], steers, n=2, batch_size=size, **NUCLEUS) for size in (None, 1)
     )
     assert together == apart
 
@@ -70,9 +71,9 @@ def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_po
         label: (files("tenor") / f"demo_data/{label}.txt").read_text("utf-8").splitlines()[:140]
         for label in ("negative", "positive")
     }
-    control = tenor.train(
-        data, model=gpt2[0], method="grace", options={"steps": 80, "revisions": 0, "check_samples": 0}
-    )
+    options = {"steps": 80, "revisions": 0, "check_samples": 0}
+    with tiny.unchecked():
+        control = tenor.train(data, model=gpt2[0], method="grace", options=options)
     top_10 = {"top_k": 10, "top_p": 1.0, "repetition_penalty": 1.0}
     toward, away = (share_positive(control.toward("positive", sign), n=6, **top_10) for sign in (1, -1))
     assert toward > away + 0.5

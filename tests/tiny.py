@@ -2,14 +2,17 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import cache
+from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tenor
+from tenor.control.manifest import Checks
 from tenor.control.registry import find_method
 from tenor.data.examples import Example
 
@@ -143,10 +146,16 @@ def firmly(control, label):
     return control.toward(label, min(2, control._method.max_strength))
 
 
-def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, work_dir=None, **options):
+def unchecked():
+    """Skips the check on held-out rows, which changes no weight and can take longer than the training."""
+    nothing = Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[])
+    return patch("tenor.training.train.check_control", return_value=nothing)
+
+
+def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, work_dir=None, checked=False, **options):
     # A random model's text is never sound, so generating from it would only take time.
     options = QUICK[method] | {"check_samples": 0} | options
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), nullcontext() if checked else unchecked():
         warnings.simplefilter("ignore", tenor.TenorWarning)
         return tenor.train(
             texts or data_for(method),
@@ -164,7 +173,7 @@ def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, w
 def trained(method="chrt", architecture="gpt2"):
     """A model and a control for it, shared between tests, which must leave both as they are."""
     base = model_for(method, architecture)
-    return base, train(base, method)
+    return base, train(base, method, checked=method == "chrt")
 
 
 def texts(samples):

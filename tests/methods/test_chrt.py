@@ -69,7 +69,7 @@ def test_a_gentle_label_is_unguarded_unless_the_user_sets_a_guard(model, monkeyp
 
 
 def test_a_larger_lambda_preserves_more(model):
-    moved = [tiny.train(model, **{"lambda": weight}).checks["divergence"] for weight in ("1/3", 0.9)]
+    moved = [tiny.train(model, checked=True, **{"lambda": weight}).checks["divergence"] for weight in ("1/3", 0.9)]
     assert moved[0] > 2 * moved[1]
 
 

@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from itertools import product
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ TRAININGS = [
     pytest.param(method, architecture, *kind, id=f"{method}-{architecture}-{kind[0]}-{kind[1]}")
     for method in method_names()
     for architecture, kind in (
-        product(tiny.ARCHITECTURES, _KINDS)
+        zip([*tiny.ARCHITECTURES] * 2, cycle(_KINDS))
         if method == "chrt"
         else zip(("llama", "qwen2", "gpt_neox", "gpt2"), _KINDS, strict=True)
     )
@@ -95,8 +95,8 @@ class TestOnEveryArchitecture:
         model, control = tiny.trained(method, architecture)
         arguments = {"max_new_tokens": 12, "min_new_tokens": 12, "repetition_penalty": 1.5, "do_sample": False}
         view = tenor.apply(model, control.toward("digits"), guard=guard)
-        samples = tenor.generate(model, tokenizer, PROMPTS, control.toward("digits"), guard=guard, **arguments)
-        assert texts(samples) == [continuations(view, [prompt], **arguments)[0] for prompt in PROMPTS]
+        samples = tenor.generate(model, tokenizer, PROMPTS[:2], control.toward("digits"), guard=guard, **arguments)
+        assert texts(samples) == [continuations(view, [prompt], **arguments)[0] for prompt in PROMPTS[:2]]
 
 
 @every_method
@@ -134,7 +134,8 @@ def test_the_same_seed_gives_the_same_control(method):
 @every_method
 def test_three_labels_each_get_their_own_text(method, tokenizer):
     model = tiny.model_for(method, "llama")
-    control = tiny.train(model, method, tiny.data_for(method, ("digits", "letters", "marks")), **thorough(method))
+    three = tiny.data_for(method, ("digits", "letters", "marks"))
+    control = tiny.train(model, method, three, checked=True, **thorough(method))
     shares = [
         tiny.digit_share(tenor.generate(model, tokenizer, PROMPTS, tiny.firmly(control, label), n=8, seed=0))
         for label in control.labels

@@ -73,7 +73,7 @@ def test_a_prompt_must_leave_room_for_the_code(method, tokenizer):
 
 def test_texts_that_fill_the_context_are_cut_to_make_room_for_the_code():
     texts = {label: [text * 30 for text in own] for label, own in tiny.data(8).items()}
-    assert tiny.train(tiny.model(), "control-code", texts).checks["accuracy"] is not None
+    assert tiny.train(tiny.model(), "control-code", texts, checked=True).checks["accuracy"] is not None
 
 
 def test_a_label_too_long_for_a_code_is_refused(tokenizer):
