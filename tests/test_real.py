@@ -48,12 +48,12 @@ def test_the_demos_control_turns_sentiment_both_ways(demo_control, share_positiv
 
 
 def test_a_paragraph_keeps_the_attribute_and_stays_as_sound_as_the_base_models(gpt2, demo_control):
-    def report(steer, **judging):
+    def report(steer):
         samples = tenor.generate(*gpt2, PROMPTS, steer, n=8, seed=0, max_new_tokens=120, min_new_tokens=120)
-        return tenor.evaluate(samples, perplexity_model=None, embedding_model=None, **judging)
+        return tenor.evaluate(samples, judge=JUDGE, label="positive", perplexity_model=None, embedding_model=None)
 
-    base, constant = report(None), report(demo_control.with_options(fade="off").toward("positive"))
-    fading = report(demo_control.toward("positive"), judge=JUDGE, label="positive")
+    controls = demo_control, demo_control.with_options(fade="off")
+    base, fading, constant = map(report, [None, *(control.toward("positive") for control in controls)])
     assert fading.label_rate >= 0.8
     assert fading.sound_rate > base.sound_rate - 0.15 > constant.sound_rate
 
