@@ -66,6 +66,7 @@ def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):
     assert together == apart
 
 
+@pytest.mark.exhaustive
 def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_positive):
     data = {
         label: (files("tenor") / f"demo_data/{label}.txt").read_text("utf-8").splitlines()[:140]

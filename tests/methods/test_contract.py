@@ -15,11 +15,25 @@ from tests import tiny
 from tests.saved_controls import SAVED, behaviour
 from tests.tiny import PROMPTS, continuations, step_log_probs, texts
 
+
+def case(method, *more, always=False, **named):
+    """A baseline's case is exhaustive, unless it is `always` run."""
+    is_usual = always or method in ("chrt", "linear", "grace")
+    return pytest.param(method, *more, marks=() if is_usual else pytest.mark.exhaustive, **named)
+
+
 every_method = pytest.mark.parametrize("method", method_names())
+baselines_when_asked = pytest.mark.parametrize("method", list(map(case, method_names())))
 _KINDS = list(product([torch.float32, torch.bfloat16], ["full", "lora"]))
 # The default method meets every architecture in both lists. The others meet each in one, since training is slow.
 TRAININGS = [
-    pytest.param(method, architecture, *kind, id=f"{method}-{architecture}-{kind[0]}-{kind[1]}")
+    case(
+        method,
+        architecture,
+        *kind,
+        always=architecture in ("llama", "gpt2"),
+        id=f"{method}-{architecture}-{kind[0]}-{kind[1]}",
+    )
     for method in method_names()
     for architecture, kind in (
         zip([*tiny.ARCHITECTURES] * 2, cycle(_KINDS))
@@ -28,7 +42,7 @@ TRAININGS = [
     )
 ]
 GENERATIONS = [
-    (method, architecture)
+    case(method, architecture, always=architecture == "gpt2")
     for method in method_names()
     for architecture in (tiny.ARCHITECTURES if method == "chrt" else ("gpt2", "gemma2", "mixtral"))
 ]
@@ -99,7 +113,7 @@ class TestOnEveryArchitecture:
         assert texts(samples) == [continuations(view, [prompt], **arguments)[0] for prompt in PROMPTS[:2]]
 
 
-@every_method
+@baselines_when_asked
 def test_sampling_through_apply_and_generate_has_one_distribution(method, tokenizer):
     model, control = tiny.trained(method)
     steer, arguments = control.toward("digits"), {"max_new_tokens": 1, "top_p": 0.8, "repetition_penalty": 1.5}
@@ -180,7 +194,7 @@ def test_beam_search_keeps_each_beams_own_state(method):
     torch.testing.assert_close(best.sequences_scores[0], sum(scores), atol=1e-3, rtol=0)
 
 
-@every_method
+@baselines_when_asked
 def test_it_trains_on_chats_and_steers_the_reply(method):
     model = tiny.model_for(method, "llama")
     control = tiny.train(model, method, chat=True, **thorough(method))

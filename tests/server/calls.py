@@ -18,7 +18,8 @@ def call(server, path="/v1/completions", body=None, method=None, **headers):
 
 
 def wait_for_load(server, **wanted):
-    deadline = time.monotonic() + 20
+    # Only so that a hang ends. A slow machine must not fail.
+    deadline = time.monotonic() + 180
     while not wanted.items() <= (load := call(server, "/health")[1]).items():
         assert time.monotonic() < deadline, load
         time.sleep(0.005)
