@@ -19,6 +19,7 @@ SAVED = Path(__file__).parent / "saved"
 _SMALL_REPOSITORY = {"corpus_tokens": 1100, "stored_tokens": 4, "neighbours": 100}
 VARIANTS = {
     "chrt-additions": {},
+    "layers-described": {"describe": "Say 1234"},
     "dexperts-lora": {"guider": "lora"},
     "gedi-generator": {"guider": "lora", "own_text": True},
     "fudge-words": {"words": {"digits": ["1", "23"], "letters": ["a", "b"]}},

@@ -50,6 +50,14 @@ _GUIDERS = {"guider_learning_rate": 1e-2, "guider_epochs": 3}
 QUICK = {
     "chrt": _GUIDERS | {"epochs": 10, "learning_rate": 1e-2, "own_tokens": 400},
     "linear": _GUIDERS | {"own_tokens": 400},
+    "layers": {
+        "rounds": 2,
+        "round_tokens": 160,
+        "reply_tokens": 8,
+        "epochs": 6,
+        "learning_rate": 0.1,
+        "plain_questions": 4,
+    },
     "dexperts": _GUIDERS,
     "gedi": _GUIDERS,
     "fudge": {"inner_width": 16, "learning_rate": 2e-2},
@@ -149,7 +157,7 @@ def firmly(control, label):
 def unchecked():
     """Skips the check on held-out rows, which changes no weight and can take longer than the training."""
     nothing = Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[])
-    return patch("tenor.training.train.check_control", return_value=nothing)
+    return patch("tenor.training.from_data.check_control", return_value=nothing)
 
 
 def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, work_dir=None, checked=False, **options):
@@ -157,8 +165,15 @@ def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, w
     options = QUICK[method] | {"check_samples": 0} | options
     with warnings.catch_warnings(), nullcontext() if checked else unchecked():
         warnings.simplefilter("ignore", tenor.TenorWarning)
+        source = {"data": texts or data_for(method)}
+        if "describe" in options:
+            source = {"describe": options.pop("describe"), "label": "digits", "prompts": PROMPTS}
+        elif method == "layers":
+            # A teacher at its defaults would take far longer.
+            teacher = train(base, "linear", texts, chat=chat, seed=seed, work_dir=work_dir)
+            source = {"teacher": teacher, "prompts": [*PROMPTS, "12", "ab", "?!"]}
         return tenor.train(
-            texts or data_for(method),
+            **source,
             model=base,
             tokenizer=tokenizer(chat),
             method=method,

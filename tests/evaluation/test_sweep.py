@@ -8,6 +8,7 @@ import pytest
 import tenor
 from tenor.evaluation.sweep import Curve, Point
 from tenor.evaluation.sweep_tables import recommendation
+from tests import tiny
 
 
 def curve(points, raises=True):
@@ -82,6 +83,17 @@ def test_a_sweep_samples_as_generate_does_and_compares_with_a_prompt(sweep, cont
     }
     assert {call["temperature"] for call in answers} == {0}
     assert "Samples under the prompt + 1" in (page := Page(tmp_path / "report.html")).text and "i" not in page.tags
+
+
+def test_a_sweep_follows_a_students_dial(sweep, tokenizer, tmp_path):
+    # The judge cannot read the stray bytes that a wholly random model writes.
+    model, control = tiny.trained("layers")
+    for each, name in ((model, "model"), (tokenizer, "model"), (control, "student")):
+        each.save_pretrained(tmp_path / name)
+    flags = "--model", tmp_path / "model", "--toward", "letters", "--json"
+    [found] = json.loads(sweep("--control", tmp_path / "student", *flags)[1])["curves"]
+    base, weak, strong = (point["mean_score"] for point in (found["base"], *found["points"]))
+    assert base < weak < strong
 
 
 def test_two_controls_give_a_trade_off(sweep, control_folder, tmp_path):

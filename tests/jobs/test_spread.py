@@ -14,6 +14,7 @@ from tenor.engine import bulk, memory
 from tenor.methods.grace import shards
 from tenor.models.loading import load_model
 from tenor.runtime import distributed
+from tests import tiny
 from tests.jobs import commands
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -38,11 +39,14 @@ def test_two_processes_give_what_one_does(run, tmp_path, monkeypatch, model_fold
     train, generate = (commands.command(job, model_folder, control_folder) for job in ("train", "generate"))
     measure = ["--judge", str(digit_judge), "--label", "digits", "--perplexity-model", str(model_folder), "--json"]
 
+    student = [f"--set={name}={value}" for name, value in (tiny.QUICK["layers"] | {"check_samples": 0}).items()]
+
     def jobs(name):
         shutil.copytree("small-repository", f"{name}-corpus")
         return [
             [*train, "-o", f"{name}-chrt"],
             [*train[:5], "--method=gedi", "--set=guider_learning_rate=1e-2", "-o", f"{name}-gedi"],
+            ["train", "--teacher", str(control_folder), "--prompts", "prompts.txt", *student, "-o", f"{name}-layers"],
             ["corpus", "add", f"{name}-corpus", "more.txt"],
             [*generate, "-o", f"{name}.jsonl"],
             ["evaluate", "one.jsonl", *measure, "--embedding-model", "off"],
@@ -64,6 +68,12 @@ def test_two_processes_give_what_one_does(run, tmp_path, monkeypatch, model_fold
         one, two = (tenor.load(f"{name}-{method}") for name in ("one", "two"))
         assert two.checks["passed"] and two.checks["accuracy"] >= one.checks["accuracy"] - 0.1
         assert commands.result(f"two-{method}") != commands.result(f"one-{method}")
+    taught = tenor.load("two-layers")
+    digits, letters = (
+        tiny.digit_share(tenor.generate(tiny.model(), tiny.tokenizer(), "ab", taught.toward(label), n=20, seed=0))
+        for label in taught.labels
+    )
+    assert digits > 2 * letters
     assert "not all given the same" in errors and not Path("mismatched").exists()
 
 

@@ -18,7 +18,7 @@ from tests.tiny import PROMPTS, continuations, step_log_probs, texts
 
 def case(method, *more, always=False, **named):
     """A baseline's case is exhaustive, unless it is `always` run."""
-    is_usual = always or method in ("chrt", "linear", "grace")
+    is_usual = always or method in ("chrt", "linear", "layers", "grace")
     return pytest.param(method, *more, marks=() if is_usual else pytest.mark.exhaustive, **named)
 
 
@@ -31,7 +31,7 @@ TRAININGS = [
         method,
         architecture,
         *kind,
-        always=architecture in ("llama", "gpt2"),
+        always=architecture == "gpt2",
         id=f"{method}-{architecture}-{kind[0]}-{kind[1]}",
     )
     for method in method_names()
@@ -133,7 +133,7 @@ def test_it_mixes_with_another_method_in_any_order(method, tokenizer):
     assert mixed == continuations(tenor.apply(model, other + one), ["ab"], **arguments)
 
 
-@every_method
+@baselines_when_asked
 def test_the_same_seed_gives_the_same_control(method):
     model, control = tiny.trained(method)
     state = torch.manual_seed(123).get_state()

@@ -124,7 +124,7 @@ def test_the_gate_closes_within_an_answer_and_opens_elsewhere():
 @pytest.mark.parametrize("method", ["chrt", "linear"])
 def test_a_chat_control_learns_to_move_plain_answers_less(method):
     model = tiny.model_for(method)
-    answers = answer_plain_questions(model, tiny.tokenizer(chat=True), 16)
+    answers = answer_plain_questions(model, tiny.tokenizer(chat=True), range(16))
     hidden = torch.cat(list(read_states(model, answers)))
 
     def moved(questions):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -69,7 +69,14 @@ def generate(
         spool = stack.enter_context(spooled([prompt or ""] if prompts is None else _prompts_in(prompts, answers)))
         writing = output and stack.enter_context(joined_to_write(output))
 
-        from tenor.cli.steers import load_base, load_controls, parse_steer, sampling_arguments, uses_chat_under
+        from tenor.cli.steers import (
+            descriptions_of,
+            load_base,
+            load_controls,
+            parse_steer,
+            sampling_arguments,
+            uses_chat_under,
+        )
         from tenor.engine.bulk import BulkJob, generate_to_file
         from tenor.engine.sampling_params import SamplingParams
 
@@ -92,7 +99,12 @@ def generate(
             write_json_lines(output, (as_row(sample, answers) for sample in samples))
             logger.info(f"Wrote {len(samples):,} samples to {output}.")
     if compare:
-        show_side_by_side([run(None, **sampling), samples], chat)
+        prompted = []
+        # A description reaches a chat model only through its template, which would make the columns unlike.
+        if (described := descriptions_of(steer)) and chat == bool(tokenizer.chat_template):
+            with_description: dict[str, Any] = sampling | {"system": "\n\n".join(filter(None, [*described, system]))}
+            prompted = run(None, **with_description)
+        show_side_by_side([run(None, **sampling), samples], chat, prompted)
     else:
         show_samples(samples, chat)
     if explain and not output:

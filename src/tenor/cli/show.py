@@ -42,14 +42,18 @@ def show_samples(samples: Sequence[Sample], chat: bool) -> None:
     print("\n\n".join(texts))
 
 
-def show_side_by_side(columns: Sequence[Sequence[Sample]], chat: bool) -> None:
-    """One column for each steer, whose samples continue the same prompts."""
+def show_side_by_side(columns: Sequence[Sequence[Sample]], chat: bool, prompted: Sequence[Sample] = ()) -> None:
+    """One column for each steer, whose samples continue the same prompts. Any `prompted` ones come second."""
 
     def cell(sample: Sample) -> Text:
         return Text.assemble((printable(_lead(sample.prompt, chat)), "dim"), printable(sample.text.rstrip()))
 
+    titles, columns = [steer_title(column[0].steer) for column in columns], list(columns)
+    if prompted:
+        titles.insert(1, "Description as a system prompt")
+        columns.insert(1, prompted)
     rows = ([cell(sample) for sample in row] for row in zip(*columns, strict=True))
-    show_table([steer_title(column[0].steer) for column in columns], rows, side_by_side=True)
+    show_table(titles, rows, side_by_side=True)
 
 
 def steer_title(strengths: dict[str, float]) -> str:

@@ -68,6 +68,15 @@ def one_aim_each(controls: Sequence[Control], toward: Sequence[str], away_from: 
     return aims
 
 
+def descriptions_of(steer: Steer) -> list[str]:
+    """The system prompts that were learned by the controls which `steer` points toward their voices."""
+    return [
+        control._description.data.described_as
+        for control, (absent, *present) in steer._label_strengths().items()
+        if control._description.data.described_as and sum(present) > absent
+    ]
+
+
 def load_base(controls: Sequence[Control], model: str | None, device: str, dtype: str) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     name = base_name(controls, model)

@@ -16,10 +16,16 @@ from tenor.runtime.progress import duration
 
 
 def train(
-    model: Annotated[str, Option(metavar="M", help="The model to steer: a Hub id or a folder.")],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to save the control in.")],
     data: Annotated[list[str] | None, Argument(metavar="[DATA]...", help=flags.DATA_HELP)] = None,
-    method: Annotated[str, Option(metavar="NAME", help="One of `tenor methods`.")] = "chrt",
+    model: Annotated[
+        str | None, Option(metavar="M", help="The model to steer: a Hub id or a folder. Unset: the teacher's.")
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="One of `tenor methods`. Unset: chrt, or layers with a teacher.")
+    ] = None,
+    describe: Annotated[str | None, Option(metavar="TEXT", help="A system prompt to learn, in place of DATA.")] = None,
+    teacher: Annotated[str | None, Option(metavar="DIR", help="A control to learn from, in place of DATA.")] = None,
     text_column: flags.TextColumn = None,
     label_column: flags.LabelColumn = None,
     prompt_column: Annotated[str | None, Option(metavar="C", help="The column of prompts that texts answer.")] = None,
@@ -30,16 +36,18 @@ def train(
         str | None, Option(metavar="J", help="A classifier that labels DATA, or with no DATA the model's own samples.")
     ] = None,
     label: Annotated[
-        str | None, Option(metavar="L", help="The judge's label to learn. Unset: all of a classifier's labels.")
+        str | None, Option(metavar="L", help="The described voice's name, or the judge's label to learn.")
     ] = None,
     confidence: Annotated[float, Option(metavar="P", help="Keep the texts that the judge is this sure of.")] = 0.9,
-    prompts: Annotated[str | None, Option(metavar="FILE", help="What the model's own samples continue.")] = None,
+    prompts: Annotated[
+        str | None, Option(metavar="FILE", help="What the model's own samples continue or answer.")
+    ] = None,
     settings: flags.Settings = None,
     seed: flags.Seed = 0,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
-    """Train a control from labelled texts, or from texts that a judge labels. After a kill, it carries on."""
+    """Train a control from labelled texts, a judge, a description or another control. After a kill, it carries on."""
     started = time.monotonic()
     options = flags.parse_settings(settings)
     check_target(output.expanduser())
@@ -61,6 +69,8 @@ def train(
             label=label,
             confidence=confidence,
             prompts=prompts,
+            describe=describe,
+            teacher=teacher,
         )
         if is_main:
             control.save_pretrained(output)

@@ -18,6 +18,13 @@ class DataSummary(BaseModel):
     texts_cut: int
     # The judge that gave the rows their labels, if they came without.
     labelled_by: str | None = None
+    # For a student, its teacher: a description, or a control of this method.
+    described_as: str | None = None
+    taught_by: str | None = None
+
+    @property
+    def has_rows(self) -> bool:
+        return not (self.described_as or self.taught_by)
 
 
 class GeneratedCheck(BaseModel):
@@ -52,9 +59,10 @@ class Checks(BaseModel):
             return "There were too few rows to hold any out."
         return f"It gives {self.accuracy:.0%} of held-out rows their own label, where chance is {self.chance:.0%}."
 
-    def summary(self) -> str:
-        generated = [f"Toward {label}, {check}." for label, check in self.generated.items()]
-        return " ".join([*generated, self.held_out_summary()])
+    def summary(self, has_rows: bool) -> str:
+        """A control that learned from a teacher had no labelled rows to hold out."""
+        parts = [f"Toward {label}, {check}." for label, check in self.generated.items()]
+        return " ".join(parts + [self.held_out_summary()] * has_rows) or "Its text was not checked."
 
 
 class GenerationDefaults(BaseModel):

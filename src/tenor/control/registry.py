@@ -10,6 +10,7 @@ _GROUP = "tenor.methods"
 _BUILT_IN = {
     "chrt": "tenor.methods.chrt:Chrt",
     "linear": "tenor.methods.chrt.linear:Linear",
+    "layers": "tenor.methods.layers:Layers",
     "grace": "tenor.methods.grace:Grace",
     "dexperts": "tenor.methods.baselines.dexperts:DExperts",
     "gedi": "tenor.methods.baselines.gedi:GeDi",

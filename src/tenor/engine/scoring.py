@@ -1,4 +1,4 @@
-"""Running the engine for Tenor's own needs: the base model's samples, and a steer's logits along given texts."""
+"""Running the engine for Tenor's own needs: samples to train on, and a steer's logits along given texts."""
 
 from collections.abc import Iterable
 
@@ -15,10 +15,19 @@ from tenor.runtime.progress import progress
 
 
 def sample_base_model(model: PreTrainedModel, prompts: list[list[int]], params: SamplingParams) -> list[Encoded]:
-    """One unsteered sample after each prompt, with its end token if it has one. Seeded from torch's generator."""
-    seed, unsteered = int(torch.randint(2**62, ())), BoundSteer()
-    sequences = [Sequence(prompt, unsteered, index, key=row_key(seed, index)) for index, prompt in enumerate(prompts)]
-    _run("Sampling the model's own text", model, sequences, params)
+    unsteered = BoundSteer()
+    return sample_texts("Sampling the model's own text", model, [(prompt, unsteered) for prompt in prompts], params)
+
+
+def sample_texts(
+    title: str, model: PreTrainedModel, prompts: Iterable[tuple[list[int], BoundSteer]], params: SamplingParams
+) -> list[Encoded]:
+    """One sample after each prompt under its steer, with its end token if it has one. Seeded from torch's generator."""
+    seed = int(torch.randint(2**62, ()))
+    sequences = [
+        Sequence(prompt, steer, index, key=row_key(seed, index)) for index, (prompt, steer) in enumerate(prompts)
+    ]
+    _run(title, model, sequences, params)
     texts = []
     for sequence in sequences:
         ending = [] if sequence.end_token is None else [sequence.end_token]

@@ -73,7 +73,7 @@ def _mixed_matrix(model: PreTrainedModel, steer: Steer) -> Tensor:
             if (matrix := intervention.matrix(label) if isinstance(intervention, HeadIntervention) else None) is None:
                 raise TenorError(
                     f"{control._name} is a {control.method} control, which cannot be folded into the model's weights. "
-                    "Train one from the same data with --method linear, and export that."
+                    "Train one from labelled data with --method linear, and export that."
                 )
             mixed += strength * control._generation.level(control.labels[label], constant=True) * matrix.cpu()
     return mixed

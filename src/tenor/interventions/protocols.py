@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 # The shift of a token that a method rules out. Finite, so that a token is left when bans rule out all the others.
@@ -44,15 +45,17 @@ class LayerIntervention(Intervention):
 
     def __init__(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         self.factors = dict(factors)
+        self._placed: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
 
     def shift(self, layer: str, inputs: Tensor, label: int) -> Tensor:
         """B·A·x [..., out_features] for one label at strength 1, from the layer's `inputs` [..., in_features]."""
-        down, up = self.factors[layer]
-        if down.device != inputs.device:
+        if (placed := self._placed.get((layer, label))) is None or placed[0].device != inputs.device:
             # Only a layer's input tells where the layer is, in a model spread over devices.
             with torch.inference_mode(False):
-                self.factors[layer] = down, up = down.to(inputs.device), up.to(inputs.device)
-        return inputs.to(down.dtype) @ down[label].T @ up[label].T
+                down, up = (factor[label].to(inputs.device) for factor in self.factors[layer])
+            self._placed[layer, label] = placed = down, up
+        down, up = placed
+        return linear(linear(inputs.to(down.dtype), down), up)
 
 
 class HeadIntervention(Intervention, ABC):

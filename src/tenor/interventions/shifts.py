@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tenor.interventions.protocols import HeadIntervention, Intervention, LayerIntervention, Strengths
 
 InterventionT = TypeVar("InterventionT", bound=Intervention)
+_LayerTerm = tuple[LayerIntervention, int, Tensor | float]
 
 
 def cat_strengths(parts: Sequence[Strengths], rows: Sequence[int]) -> Strengths:
@@ -39,29 +40,44 @@ class LayerHooks:
     """Adds the layer shifts to a twin's forward pass.
 
     Args:
-        current: Returns the strengths of the pass in progress.
+        current: Returns the strengths of the pass in progress. New strengths must come in a new mapping.
     """
 
     def __init__(self, twin: nn.Module, current: Callable[[], Strengths]) -> None:
         self._twin, self._current = twin, current
         self._hooked: set[str] = set()
+        # The strengths last seen, and their terms. Every layer of a pass needs the same ones.
+        self._latest: tuple[Strengths, list[_LayerTerm]] = {}, []
 
     def attach(self, intervention: Intervention) -> None:
         """Hook the layers that `intervention` shifts, unless they are hooked already."""
         if isinstance(intervention, LayerIntervention):
             for layer in intervention.factors.keys() - self._hooked:
-                self._twin.get_submodule(layer).register_forward_hook(partial(_shift_layer, self._current, layer))
+                self._twin.get_submodule(layer).register_forward_hook(partial(self._shift, layer))
                 self._hooked.add(layer)
 
+    def _shift(self, layer: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        shifted = output
+        for intervention, label, strengths in self._current_terms():
+            if layer not in intervention.factors:
+                continue
+            shift = intervention.shift(layer, inputs[0], label).to(output.device)
+            if isinstance(strengths, float):
+                shifted = shifted.add(shift, alpha=strengths)
+            else:
+                shifted = shifted + _scaled(shift, strengths)
+        return shifted.to(output.dtype)
 
-def _shift_layer(
-    current: Callable[[], Strengths], layer: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
-) -> Tensor:
-    shifted = output
-    for intervention, label, by_row in _terms(current(), LayerIntervention):
-        if layer in intervention.factors:
-            shifted = shifted + _scaled(intervention.shift(layer, inputs[0], label), by_row).to(output.device)
-    return shifted.to(output.dtype)
+    def _current_terms(self) -> list[_LayerTerm]:
+        """Where all rows have one strength it is given as a number, which saves several operations in each layer."""
+        strengths, (seen, terms) = self._current(), self._latest
+        if strengths is not seen:
+            terms = [
+                (intervention, label, float(by_row[0]) if (by_row == by_row[0]).all() else by_row)
+                for intervention, label, by_row in _terms(strengths, LayerIntervention)
+            ]
+            self._latest = strengths, terms
+        return terms
 
 
 def _terms(strengths: Strengths, kind: type[InterventionT]) -> Iterator[tuple[InterventionT, int, Tensor]]:

@@ -38,7 +38,7 @@ def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, chat: bool) -> list[int]:
     if chat or not isinstance(prompt, str):
-        return plain_tokens(tokenizer, _render(tokenizer, _messages(prompt), open_turn=True))
+        return plain_tokens(tokenizer, _render(tokenizer, as_chat(prompt), open_turn=True))
     tokens = tokenizer(prompt, verbose=False)["input_ids"]
     # A tokenizer that closes every text with its end token would make the model start a new one.
     if tokens[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token):
@@ -52,7 +52,7 @@ def with_system(prompt: Prompt, system: str | None, chat: bool) -> Prompt:
         return prompt
     if isinstance(prompt, str) and not chat:
         return f"{system}\n\n{prompt}"
-    first, *rest = messages = _messages(prompt)
+    first, *rest = messages = as_chat(prompt)
     if first["role"] == "system":
         return [{"role": "system", "content": f"{system}\n\n{first['content']}"}, *rest]
     return [{"role": "system", "content": system}, *messages]
@@ -64,7 +64,7 @@ def encode_example(
     """A chat model reads the text as the assistant's turn, end of turn included. Any other continues the prompt."""
     text = text[: max_length * MAX_CHARACTERS_A_TOKEN]
     if chat:
-        messages = _messages(prompt or _STAND_IN_REQUEST)
+        messages = as_chat(prompt or _STAND_IN_REQUEST)
         opening = _render(tokenizer, messages, open_turn=True)
         whole = _render(tokenizer, [*messages, {"role": "assistant", "content": text}], open_turn=False)
         # Some templates open a turn to be generated differently from one that is complete.
@@ -107,7 +107,7 @@ def by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
         yield batch
 
 
-def _messages(prompt: Prompt) -> Messages:
+def as_chat(prompt: Prompt) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from tenor.control.binding import NO_STEER
 from tenor.control.control import Control
 from tenor.control.manifest import GeneratedCheck
 from tenor.control.options import by_label
-from tenor.runtime.errors import TenorError, listed, shortened
+from tenor.runtime.distributed import on_main_process
+from tenor.runtime.errors import TenorError, listed, shortened, warn
 from tenor.runtime.logging import logger
 from tenor.training.trial import Outcome, Trial
 
@@ -28,6 +31,24 @@ class Levels:
     options: dict[str, Any] = field(default_factory=dict)
     checks: dict[str, GeneratedCheck] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+
+def with_levels(control: Control, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Control:
+    """The control with its levels set by generating, and the result added to its checks. Warns of any harm."""
+    samples, description = control.options["check_samples"], control._description
+    trial = Trial(model, tokenizer, bool(control.options["chat"]), samples) if samples else None
+    levels = on_main_process(lambda: find_levels(control, trial))
+    for message in levels.warnings:
+        warn(message)
+    checks = description.checks.model_copy(
+        update={
+            "generated": levels.checks,
+            "passed": description.checks.passed and not levels.warnings,
+            "warnings": description.checks.warnings + levels.warnings,
+        }
+    )
+    changes = {"checks": checks, "options": description.options | levels.options, "generation": None}
+    return Control(description.model_copy(update=changes), control._weights, parts=control._parts)
 
 
 def find_levels(control: Control, trial: Trial | None) -> Levels:

@@ -1,49 +1,35 @@
-"""`tenor.train`: from a user's data to a checked control."""
+"""`tenor.train`: choosing what a control learns from, and refusing arguments that do not go together."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from itertools import chain
+from collections.abc import Mapping
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.control.control import Control
-from tenor.control.manifest import Checks, Description
-from tenor.control.method import RetrievalMethod, TrainingJob
-from tenor.control.options import CorpusOptions, Options
+from tenor.control.control import Control, load
 from tenor.control.registry import find_method
-from tenor.data.examples import Example, LabelledData, read_corpus, read_examples, read_prompts
+from tenor.data.examples import read_prompts
 from tenor.data.samples import Prompt
-from tenor.interventions.fade import EVIDENCE
-from tenor.judges.loading import JudgeSource, load_labeller
-from tenor.models.fingerprint import record_model
-from tenor.models.head import head_shape
+from tenor.judges.loading import JudgeSource
+from tenor.methods.layers.options import LayersOptions
 from tenor.models.loading import ModelName
-from tenor.runtime.distributed import check_same_everywhere, on_main_process
-from tenor.runtime.errors import TenorError, listed, warn, whole_number
+from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.logging import logger
-from tenor.runtime.optimiser import seeded
-from tenor.runtime.tensor_files import digest
-from tenor.runtime.version import VERSION
-from tenor.training.check import check_control
-from tenor.training.corpus import select_corpus, summarise
-from tenor.training.evidence import token_evidence
-from tenor.training.labelling import corpus_rows, label_rows, sampled_rows
-from tenor.training.levels import find_levels
-from tenor.training.selection import Selection, select_rows
-from tenor.training.setup import checkpoints_in, encoder, longest_text, open_model
-from tenor.training.trial import Trial
+from tenor.training.distil import Described, train_student
+from tenor.training.from_data import DataSource, train_on_data
+from tenor.training.setup import open_model
 
-_ENOUGH_ROWS = 100
+# What a student's options pass on to the control that is trained first, to teach it.
+_TEACHERS_OPTIONS = {"token_budget", "max_length", "chat", "check_samples"}
 
 
 def train(
     data: Any = None,
     *,
-    model: ModelName | PreTrainedModel,
-    method: str = "chrt",
+    model: ModelName | PreTrainedModel | None = None,
+    method: str | None = None,
     tokenizer: ModelName | PreTrainedTokenizerBase | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
@@ -58,12 +44,17 @@ def train(
     label: str | int | None = None,
     confidence: float = 0.9,
     prompts: Any = None,
+    describe: str | None = None,
+    teacher: Control | str | os.PathLike[str] | None = None,
 ) -> Control:
-    """Train a control that steers `model` toward each label in `data`. The model is left as it is.
+    """Train a control that steers `model` toward each label in `data`, or toward a described voice.
+
+    The model is left as it is.
 
     Args:
         data: A path or several, a Hub dataset's name, a `datasets.Dataset`, a DataFrame, or {"label": [texts]}.
-        model: A Hub id, a folder or a loaded model.
+        model: A Hub id, a folder or a loaded model. By default, the teacher's.
+        method: By default "chrt", or "layers" with `describe` or `teacher`.
         tokenizer: Needed only where the model's own cannot be loaded by the model's name.
         corpus: Unlabelled text for a method that uses some: in any of those forms, or {"text": [texts]}.
         options: The method's own settings, which `tenor methods NAME` lists.
@@ -71,130 +62,87 @@ def train(
         dtype: "float32", "bfloat16" or "float16", for a model that is given by name.
         work_dir: A folder for finished stages, from which the same call carries on after a kill.
         judge: Labels the texts, as in `evaluate`. `data` is then unlabelled, or None for the model's own samples.
-        label: The judge's label to learn, against its absence. By default, all of a classifier's labels.
+        label: The name of the described voice. Or the judge's label to learn, where the default is all of them.
         confidence: Keep the texts that the judge is at least this sure of.
         prompts: What the model's own samples continue or answer: a list, or a file.
+        describe: A system prompt to learn, in place of `data`.
+        teacher: A control to learn from, in place of `data`, or its folder or Hub id.
     """
-    recipe = find_method(method)
-    settings = recipe.options.parse(options)
+    is_taught = describe is not None or teacher is not None
+    method = method or ("layers" if is_taught else "chrt")
+    source = DataSource(data, text_column, label_column, prompt_column, corpus, judge, label, confidence)
+    learn_from = _teacher(describe, teacher, source, method) if is_taught else None
+    settings = find_method(method).options.parse(options)
     seed = whole_number("seed", seed, 0)
-    if corpus is not None and not settings.reads_corpus:
-        raise TenorError(f"{method} learns from labelled rows alone here, and would ignore the corpus. Leave it out.")
-    _check_source(data, judge, confidence, {"label": label, "prompts": prompts}, label_column or prompt_column)
-    # What can be refused without the model is read first.
-    examples = read_examples(data, text_column, label_column, prompt_column) if judge is None else None
-    labeller = None if judge is None else load_labeller(judge, label, device, dtype)
-    model, loaded_tokenizer = open_model(model, tokenizer, device, dtype)
-    base = record_model(model, loaded_tokenizer)
-    if settings.chat == "auto":
-        settings = settings.model_copy(update={"chat": bool(loaded_tokenizer.chat_template)})
-    if labeller:
-        if data is None:
-            rows = sampled_rows(model, loaded_tokenizer, _prompts(prompts), bool(settings.chat), seed)
-        else:
-            rows = corpus_rows(read_corpus(data, text_column), settings.token_budget, seed)
-        examples = on_main_process(
-            partial(label_rows, rows, labeller, loaded_tokenizer, settings.token_budget, confidence)
+    if learn_from is None:
+        _check_source(source, has_prompts=prompts is not None and method != "layers")
+    if isinstance(settings, LayersOptions):
+        _check_options_apply(settings, learn_from)
+    if model is None and not (model := learn_from.base_model if isinstance(learn_from, Control) else None):
+        raise TenorError("Name the model to steer, with --model.")
+    prompt_list = _prompts(prompts)
+    # Called late, so that a fault in the user's files is reported without waiting for the model.
+    opened = cache(partial(open_model, model, tokenizer, device, dtype))
+    if not isinstance(settings, LayersOptions):
+        return train_on_data(source, prompt_list, method, settings, opened, (device, dtype), seed, work_dir)
+
+    if learn_from is None:
+        logger.info("Training a chrt control first, as the teacher.")
+        shared = settings.model_dump(include=_TEACHERS_OPTIONS & settings.model_fields_set)
+        chrt = find_method("chrt").options.parse(shared)
+        learn_from = train_on_data(source, prompt_list, "chrt", chrt, opened, (device, dtype), seed, work_dir)
+    return train_student(learn_from, *opened(), prompt_list, settings, seed, work_dir)
+
+
+def _teacher(describe: Any, teacher: Any, source: DataSource, method: str) -> Described | Control:
+    flag = "--teacher" if describe is None else "--describe"
+    unused = {
+        "--teacher": teacher if describe is not None else None,
+        "labelled data": source.data,
+        "--judge": source.judge,
+        "--corpus": source.corpus,
+        "a column": source.text_column or source.label_column or source.prompt_column,
+        "--label": source.label if describe is None else None,
+    }
+    if given := [name for name, value in unused.items() if value is not None]:
+        raise TenorError(f"With {flag}, {given[0]} has no use. Give only one of them.")
+    if method != "layers":
+        raise TenorError(f"Only the method layers learns from {flag}. Leave --method {method} out.")
+    if describe is not None:
+        return Described.checked(describe, source.label)
+    if not isinstance(teacher, Control | str | os.PathLike):
+        raise TenorError(f"teacher must be a control, or its folder or Hub id, not {type(teacher).__name__}.")
+    return teacher if isinstance(teacher, Control) else load(teacher)
+
+
+def _check_options_apply(options: LayersOptions, learn_from: Described | Control | None) -> None:
+    given = options.model_fields_set
+    if not isinstance(learn_from, Described) and (idle := sorted({"writer", "guidance"} & given)):
+        raise TenorError(f"Option {idle[0]} is for training with --describe. Leave it out.")
+    if learn_from is not None and (idle := sorted({"token_budget", "max_length"} & given)):
+        raise TenorError(f"Option {idle[0]} is for labelled data. Here, set round_tokens or reply_tokens instead.")
+
+
+def _check_source(source: DataSource, has_prompts: bool) -> None:
+    if source.judge is None and source.data is None:
+        raise TenorError(
+            "Give labelled data, a system prompt with --describe, or a classifier with --judge to label the model's "
+            "own samples."
         )
-    assert examples
-    settings = settings.resolve_auto(examples.by_label)
-    encode, max_length = encoder(model, loaded_tokenizer, settings), longest_text(model, settings)
-    selection = select_rows(examples, encode, recipe, settings, seed)
-    _report_selection(selection, examples, settings, recipe.budget_option(settings), max_length)
-    passages = []
-    if isinstance(settings, CorpusOptions) and settings.reads_corpus and (corpus is not None or settings.own_text):
-        given = () if corpus is None else read_corpus(corpus, text_column, or_usual=True)
-        texts = _unlabelled(given, examples if settings.own_text else None, selection)
-        passages = select_corpus(texts, encode, max_length, settings.corpus_tokens, seed)
-    early_warnings = _warn_of_little_data(examples) if settings.needs_many_rows else []
-    check_same_everywhere(digest([method, base.fingerprint, selection.train, passages, settings.model_dump(), seed]))
-    with seeded(seed), checkpoints_in(work_dir, base, model, seed) as checkpoints:
-        trained = recipe.train(TrainingJob(model, loaded_tokenizer, selection.train, passages, settings, checkpoints))
-    description = Description(
-        tenor_version=VERSION,
-        method=method,
-        labels=examples.counts,
-        base_model=base,
-        options=trained.options.model_dump(),
-        seed=seed,
-        data=selection.summary.model_copy(update={"labelled_by": labeller and labeller.name}),
-        checks=Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[]),
-        corpus=summarise(passages) if isinstance(recipe, RetrievalMethod) else None,
-    )
-    evidence = token_evidence(selection.train, head_shape(model)[0], loaded_tokenizer.all_special_ids)
-    weights = trained.weights | {EVIDENCE: evidence}
-    unchecked = Control(description, weights, parts=trained.parts)
-    checks = on_main_process(lambda: check_control(unchecked, model, selection.held_out))
-    logger.info(checks.held_out_summary())
-    samples = settings.check_samples
-    trial = Trial(model, loaded_tokenizer, bool(settings.chat), samples) if samples else None
-    levels = on_main_process(lambda: find_levels(unchecked, trial))
-    checks.generated, checks.passed = levels.checks, checks.passed and not levels.warnings
-    checks.warnings += levels.warnings
-    checks.warnings += trained.warnings
-    if isinstance(recipe, RetrievalMethod):
-        checks.warnings += recipe.corpus_warnings(trained, list(examples.counts))
-    for message in checks.warnings:
-        warn(message)
-    checks.warnings[:0] = early_warnings
-    final = description.model_copy(update={"checks": checks, "options": description.options | levels.options})
-    return Control(final, weights, parts=trained.parts)
-
-
-def _check_source(data: Any, judge: Any, confidence: Any, for_judge: Mapping[str, Any], column: str | None) -> None:
-    if judge is None and data is None:
-        raise TenorError("Give labelled data, or a classifier with --judge to label the model's own samples.")
-    if judge is None and (given := [name for name, value in for_judge.items() if value is not None]):
-        raise TenorError(f"--{given[0]} is for training with --judge. Name a judge, or leave it out.")
-    if judge is not None and column:
+    if source.judge is None and (source.label is not None or has_prompts):
+        flag = "--prompts" if source.label is None else "--label"
+        raise TenorError(f"{flag} is for training with --judge or --describe. Give one of those, or leave it out.")
+    if source.judge is not None and (column := source.label_column or source.prompt_column):
         raise TenorError(f"With --judge, only the texts are read, so the column {column!r} has no use. Leave it out.")
-    if data is not None and for_judge["prompts"] is not None:
+    if source.data is not None and has_prompts:
         raise TenorError(
             "--prompts is for the model's own samples, which are used only without data. Give one of them."
         )
-    if not isinstance(confidence, Real) or not 0.5 <= float(confidence) < 1:
-        raise TenorError(f"confidence must be at least 0.5 and below 1, not {confidence!r}.")
+    if not isinstance(source.confidence, Real) or not 0.5 <= float(source.confidence) < 1:
+        raise TenorError(f"confidence must be at least 0.5 and below 1, not {source.confidence!r}.")
 
 
 def _prompts(prompts: Any) -> list[Prompt] | None:
     if prompts is None:
         return None
     return read_prompts([{"prompt": each} for each in prompts] if isinstance(prompts, list | tuple) else prompts)
-
-
-def _unlabelled(corpus: Iterable[str], examples: LabelledData | None, selection: Selection) -> Iterator[Example]:
-    """Held-out rows stay out, or the closing check would retrieve the very text that it scores."""
-    labelled = chain.from_iterable(examples.by_label.values() if examples else ())
-    return (
-        example for example in chain(map(Example, corpus), labelled) if example.text not in selection.held_out_texts
-    )
-
-
-def _report_selection(
-    selection: Selection, examples: LabelledData, options: Options, budget_option: str, max_length: int
-) -> None:
-    summary = selection.summary
-    turns = " as the assistant's turns" if options.chat else ""
-    logger.info(
-        f"Training on {summary.rows_trained:,} rows{turns} ({summary.tokens_trained:,} tokens), "
-        f"and holding out {summary.rows_held_out:,}."
-    )
-    if (sequences := sum(map(len, selection.train.values()))) < summary.rows_trained:
-        logger.info(f"Joined short texts into {sequences:,} longer sequences (option packing).")
-    if unused := sum(examples.counts.values()) - summary.rows_trained - summary.rows_held_out:
-        budget = f"{budget_option}={getattr(options, budget_option)}"
-        logger.info(f"Left out {unused:,} rows that are past {budget} or repeat a held-out text.")
-    if summary.texts_cut:
-        logger.info(f"Cut {summary.texts_cut:,} of the training texts to {max_length} tokens (option max_length).")
-
-
-def _warn_of_little_data(examples: LabelledData) -> list[str]:
-    distinct = {label: len({row.text for row in rows}) for label, rows in examples.by_label.items()}
-    if not (short := [label for label, count in distinct.items() if count < _ENOUGH_ROWS]):
-        return []
-    message = (
-        f"Too little data for {listed(short, 5)}: as few as {min(distinct.values())} different texts. Expect weak "
-        f"control. Aim for at least {_ENOUGH_ROWS} a label, and a thousand if you can."
-    )
-    warn(message)
-    return [message]

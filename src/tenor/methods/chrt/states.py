@@ -98,7 +98,7 @@ def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]],
 
 def _answer_states(job: TrainingJob[Any], questions: int) -> Tensor:
     def read() -> dict[str, Tensor]:
-        answers = answer_plain_questions(job.model, job.tokenizer, questions)
+        answers = answer_plain_questions(job.model, job.tokenizer, range(questions))
         in_order = [answer for batch in batches_to_read(answers) for answer in batch]
         by_answer = _read(job.model, in_order, lambda _: None).split([len(answer.text) for answer in in_order])
         firsts = [states[:1] for states in by_answer]

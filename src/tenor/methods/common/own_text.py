@@ -1,6 +1,7 @@
 """Text that the base model writes by itself, which is what a steer meets in use."""
 
 import math
+from collections.abc import Iterable
 from importlib.resources import files
 from itertools import cycle, islice
 from typing import Any
@@ -36,15 +37,24 @@ def sample_own_text(
     return sample_base_model(model, list(islice(cycle(prompts), count)), params)
 
 
-def answer_plain_questions(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int) -> list[Encoded]:
-    """The first sentence of a chat model's greedy answer to each of `count` questions, which are model-written."""
+def answer_plain_questions(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, numbers: Iterable[int]
+) -> list[Encoded]:
+    """The first sentence of a chat model's greedy answer to each of these stock questions, which are model-written."""
     questions = files("tenor.methods.common").joinpath("plain_questions.txt").read_text("utf-8").splitlines()
-    request = _request(model, tokenizer, questions[:count], True, _ANSWER_TOKENS, temperature=0)
+    request = _request(model, tokenizer, [questions[number] for number in numbers], True, _ANSWER_TOKENS, temperature=0)
     answers = []
     for answer in sample_base_model(model, *request):
         ends = (n for n, token in enumerate(answer.text, 1) if tokenizer.decode([token]).endswith(_SENTENCE_ENDS))
         answers.append(Encoded(answer.context, answer.text[: next(ends, None)]))
     return answers
+
+
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """A chat model often ends its turn with another token than the tokenizer's."""
+    configured = model.generation_config.eos_token_id
+    tokens = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return [token for token in tokens if token is not None]
 
 
 def _request(
@@ -54,8 +64,4 @@ def _request(
     context = context_length(model) or 1 << 30
     length = max(1, min(most, context // 4))
     prompts = [encode_prompt(tokenizer, text, chat)[length + 1 - context :] for text in texts]
-    # A chat model often ends its turn with another token than the tokenizer's.
-    configured = model.generation_config.eos_token_id
-    end_tokens = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-    end_tokens = [token for token in end_tokens if token is not None]
-    return prompts, SamplingParams(max_new_tokens=length, eos_token_id=end_tokens, **sampling)
+    return prompts, SamplingParams(max_new_tokens=length, eos_token_id=end_tokens(model, tokenizer), **sampling)

@@ -74,3 +74,13 @@ def read_states(model: PreTrainedModel, texts: Sequence[Encoded]) -> Iterator[Te
     backbone = Backbone(model)
     for batch in batches_to_read(texts):
         yield read_texts(backbone, batch)[0]
+
+
+@torch.no_grad()
+def read_each(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
+    """For each text in its own order, the head's input [tokens, hidden_size] before each of its tokens."""
+    backbone, states = Backbone(model), dict[int, Tensor]()
+    for places in by_length(list(map(len, texts)), _TOKENS_A_PASS):
+        hidden, _ = read_texts(backbone, [texts[place] for place in places])
+        states.update(zip(places, hidden.split([len(texts[place].text) for place in places]), strict=True))
+    return [states[place] for place in range(len(texts))]

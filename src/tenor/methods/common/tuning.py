@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tenor.models.layers import layer_stack
 from tenor.models.twin import ModuleT, frozen_twin
 from tenor.runtime.errors import TenorError
 
@@ -33,9 +34,13 @@ def choose_tuning(model: PreTrainedModel, wanted: Tuning, option: str) -> Tuning
         raise TenorError(f"A quantised model cannot be fine-tuned in full. Set {option}=lora.")
     if kind == "lora" and getattr(model, "peft_config", None):
         raise TenorError("This model already has an adapter. Merge it first, with merge_and_unload().")
+    check_not_offloaded(model)
+    return kind
+
+
+def check_not_offloaded(model: PreTrainedModel) -> None:
     if any(weight.is_meta for weight in model.parameters()):
         raise TenorError("Part of this model is offloaded, and cannot be trained through. Load all of it on devices.")
-    return kind
 
 
 def tunable_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int, layers: float = 1.0) -> PreTrainedModel:
@@ -108,10 +113,8 @@ def _unfrozen_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int) -> PreT
 
 
 def _freeze_lower_layers(tuned: PreTrainedModel, trained_share: float) -> None:
-    count = tuned.config.get_text_config().num_hidden_layers
-    stacks = (each for each in tuned.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count)
-    if stack := next(stacks, None):
-        lowest = next(stack[count - math.ceil(trained_share * count)].parameters())
+    if stack := layer_stack(tuned):
+        lowest = next(stack[-math.ceil(trained_share * len(stack))].parameters())
         # The embeddings come before the layers, and are frozen with them.
         for weight in takewhile(lambda weight: weight is not lowest, tuned.parameters()):
             weight.requires_grad_(False)

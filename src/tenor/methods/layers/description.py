@@ -1,0 +1,94 @@
+"""A teacher made from a sentence: the model reads it as a system prompt, and what that changes is amplified."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.data.samples import Prompt
+from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.scoring import sample_base_model
+from tenor.methods.common.reading import read_each
+from tenor.methods.layers.guidance import guided_targets
+from tenor.methods.layers.targets import Targets
+from tenor.methods.layers.teacher import Exercise, Teacher
+from tenor.models.encoding import Encoded, as_chat, encode_prompt, plain_tokens, with_system
+from tenor.models.head import Head
+from tenor.models.loading import context_length
+
+# A request's words of this many letters or more are taken for its subject.
+_SUBJECT_LETTERS = 4
+
+
+class DescriptionTeacher(Teacher):
+    """Shifts the base model by log p(token | description) − log p(token), amplified.
+
+    Args:
+        writer: The model that reads the description, and its tokenizer. It may be `model` itself.
+    """
+
+    def __init__(
+        self,
+        description: str,
+        label: str,
+        model: PreTrainedModel,
+        writer: tuple[PreTrainedModel, PreTrainedTokenizerBase],
+        chat: bool,
+        guidance: float,
+    ) -> None:
+        self._description, self._model, self._chat, self._guidance = description, model, chat, guidance
+        self._writer, self._tokenizer = writer
+        self._quoted = torch.tensor(plain_tokens(self._tokenizer, f" {description}"))
+        self.labels, self.identity = [label], description
+        limits = [limit for each in (model, self._writer) if (limit := context_length(each))]
+        added = len(self._context("Hello", description)) - len(self._context("Hello", None))
+        # A description may tokenize a little differently beside another prompt.
+        self.room = min(limits) - max(added, 0) - 4 if limits else None
+
+    def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
+        prompts = [self._context(exercise.prompt, self._description) for exercise in exercises]
+        return [sample.text for sample in sample_base_model(self._writer, prompts, params)]
+
+    @torch.no_grad()
+    def mark(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> list[Targets]:
+        prompted, plain = (self._read(exercises, replies, system) for system in (self._description, None))
+        writer_head, head, targets = Head(self._writer), Head(self._model), []
+        own_states = None
+        if self._writer is not self._model:
+            own_states = read_each(self._model, list(map(Encoded, (each.context for each in exercises), replies)))
+        for index, reply in enumerate(replies):
+            with_it, without = (writer_head(states[index]).log_softmax(1) for states in (prompted, plain))
+            base = head(own_states[index]).log_softmax(1).to(without.device) if own_states else without
+            subject = self._subject(exercises[index].prompt)
+            targets.append(
+                guided_targets(torch.tensor(reply), with_it, without, base, self._guidance, subject, self._quoted)
+            )
+        return targets
+
+    @torch.no_grad()
+    def effect(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> float:
+        """How far the description moves the model along the replies: the mean KL divergence, in nats a token.
+
+        It is measured from no system prompt and from a blank one, and the lesser counts. Many templates have a system
+        prompt of their own, and any text at all has an effect by replacing that.
+        """
+        head, totals = Head(self._writer), torch.zeros(2)
+        readings = (self._read(exercises, replies, system) for system in (self._description, None, " "))
+        for states in zip(*readings, strict=True):
+            prompted, *others = (head(hidden).log_softmax(1) for hidden in states)
+            totals += torch.stack([(prompted.exp() * (prompted - other)).sum() for other in others]).cpu()
+        return float(totals.min()) / sum(map(len, replies))
+
+    def _subject(self, prompt: Prompt) -> Tensor:
+        """The first token of each longer word of a chat's last request. A voice tends to crowd these out."""
+        words = re.findall(rf"\w{{{_SUBJECT_LETTERS},}}", as_chat(prompt)[-1]["content"]) if self._chat else []
+        return torch.tensor([plain_tokens(self._tokenizer, f" {word}")[0] for word in words], dtype=torch.long)
+
+    def _context(self, prompt: Prompt, system: str | None) -> list[int]:
+        return encode_prompt(self._tokenizer, with_system(prompt, system, self._chat), self._chat)
+
+    def _read(self, exercises: Sequence[Exercise], replies: Sequence[list[int]], system: str | None) -> list[Tensor]:
+        contexts = (self._context(exercise.prompt, system) for exercise in exercises)
+        return read_each(self._writer, list(map(Encoded, contexts, replies)))

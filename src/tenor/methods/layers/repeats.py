@@ -1,0 +1,41 @@
+"""Finding the tokens that would repeat a text. A student's constant shift tends to loop, so teachers lower these."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# A token is lowered by this much for each of these lengths of run that it would repeat.
+_REPEAT_NATS, _REPEATED_RUNS = 2.0, (2, 3, 4)
+
+
+def repeat_penalty(reply: Tensor, tokens: Tensor, is_subject: Tensor | None = None) -> Tensor:
+    """The nats to take from each of `tokens` [places, k], at its place in `reply`."""
+    pair, *longer = (continues_run(reply, tokens, length) for length in _REPEATED_RUNS)
+    if is_subject is not None:
+        # A reply must be free to name its subject again.
+        pair &= ~is_subject
+    return _REPEAT_NATS * torch.stack([pair, *longer]).sum(0)
+
+
+def is_recent(reply: Tensor, tokens: Tensor, window: int) -> Tensor:
+    """Whether each of `tokens` [places, k] is among the `window` tokens of `reply` before its place."""
+    before = pad(reply, (window, -1), value=-2).unfold(0, window, 1)
+    return (tokens[:, :, None] == before[:, None]).any(2)
+
+
+def continues_run(reply: Tensor, tokens: Tensor, length: int, source: Tensor | None = None) -> Tensor:
+    """Whether each of `tokens` [places, k], at its place in `reply`, would end a run of `length` found in `source`.
+
+    By default, the source is the reply before that place.
+    """
+    text = reply.tolist()
+    known = text if source is None else source.tolist()
+    endings: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+    for end in range(length - 1, len(known)):
+        endings.setdefault(tuple(known[end - length + 1 : end]), []).append((end, known[end]))
+    found = torch.zeros_like(tokens, dtype=torch.bool)
+    for place in range(length - 1, len(text)):
+        followers = endings.get(tuple(text[place - length + 1 : place]), [])
+        if earlier := [token for end, token in followers if source is not None or end < place]:
+            found[place] = torch.isin(tokens[place], torch.tensor(earlier))
+    return found

@@ -1,0 +1,57 @@
+"""What a teacher says of each token of a text, in a form that is small and that scales with the strength."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# The likeliest tokens at each place have a bucket each. All the others share one.
+CANDIDATES = 96
+# A token that the teacher rules out must still fade gradually as the strength rises.
+_MAX_FALL = 10.0
+_MIN_MASS = 1e-6
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For each place in a text. The last bucket stands for every token that is not a candidate."""
+
+    # [places, candidates]
+    candidates: Tensor
+    # The base model's log-probabilities [places, candidates + 1].
+    base: Tensor
+    # What strength 1 adds to those.
+    shift: Tensor
+
+    @classmethod
+    def between(cls, base: Tensor, teacher: Tensor) -> "Targets":
+        """From two sets of log-probabilities [places, vocabulary]."""
+        candidates = likeliest_under_either(base, teacher)
+        base = in_buckets(base, candidates)
+        return cls(candidates.cpu(), base.cpu(), (in_buckets(teacher, candidates) - base).cpu())
+
+    @classmethod
+    def joined(cls, parts: list["Targets"]) -> "Targets":
+        return cls(*(torch.cat(tensors) for tensors in zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def divergence(self, log_probs: Tensor, strength: float) -> Tensor:
+        """KL(teacher at `strength` ‖ student) [places], from the student's `log_probs` [places, vocabulary]."""
+        shift = self.shift.clamp(min=-_MAX_FALL)
+        wanted = (self.base + strength * shift).log_softmax(1).to(log_probs.device)
+        return (wanted.exp() * (wanted - in_buckets(log_probs, self.candidates.to(log_probs.device)))).sum(1)
+
+
+def likeliest_under_either(first: Tensor, second: Tensor) -> Tensor:
+    return torch.maximum(first, second).topk(min(CANDIDATES, first.shape[1] - 1), sorted=False).indices
+
+
+def in_buckets(log_probs: Tensor, candidates: Tensor) -> Tensor:
+    """The log-probability of each candidate, and then that of all the rest [places, candidates + 1]."""
+    kept = log_probs.gather(1, candidates)
+    rest = (1 - kept.exp().sum(1, keepdim=True)).clamp(min=_MIN_MASS).log()
+    return torch.cat([kept, rest], 1)
+
+
+def bucket_tokens(candidates: Tensor) -> Tensor:
+    """Each bucket's token [places, candidates + 1]. The last bucket is no one token, so it has -1."""
+    return torch.nn.functional.pad(candidates, (0, 1), value=-1)

@@ -1,0 +1,87 @@
+"""What the student learns from, and the teacher that any control can be."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tenor.control.binding import bind_steer
+from tenor.control.control import Control
+from tenor.data.samples import Prompt
+from tenor.engine import sequence
+from tenor.engine.prompts import context_limit
+from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.scoring import observe_texts, sample_texts
+from tenor.methods.layers.repeats import repeat_penalty
+from tenor.methods.layers.targets import Targets, bucket_tokens
+from tenor.models.encoding import Encoded
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """A prompt to answer toward one label, and its tokens."""
+
+    prompt: Prompt
+    context: list[int]
+    label: int
+
+
+class Teacher(ABC):
+    """Anything that gives a better next token than the base model."""
+
+    # The student learns a LoRA for each.
+    labels: list[str]
+    # All that its lessons depend on, so that a killed job never carries on under another teacher.
+    identity: object
+    # The most tokens that a prompt and its reply may have together, if there is a limit.
+    room: int | None
+
+    @abstractmethod
+    def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
+        """A reply to each, for the student's first round."""
+
+    @abstractmethod
+    def mark(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> list[Targets]:
+        """What should have come at each token of each reply, whoever wrote it."""
+
+
+class ControlTeacher(Teacher):
+    """A control's steered distribution at strength 1, with its guard and its fade."""
+
+    def __init__(self, control: Control, model: PreTrainedModel) -> None:
+        self._model = model
+        self._steers = [bind_steer(control.toward(label), model) for label in control.labels]
+        self.labels = control.labels
+        self.identity = [control._weights, [part.sha256 for part in control._parts.values()], control.options]
+        self.room = context_limit(model, self._steers[0])
+
+    def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
+        prompts = [(exercise.context, self._steers[exercise.label]) for exercise in exercises]
+        return [sample.text for sample in sample_texts("Writing", self._model, prompts, params)]
+
+    def mark(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> list[Targets]:
+        by_text: list[list[Targets]] = [[] for _ in exercises]
+
+        def keep_step(sequences: list[sequence.Sequence], base: Tensor, steered: Tensor) -> None:
+            # A group's rows share one guard.
+            if guard := sequences[0].steer.guard:
+                steered = steered.masked_fill(base < base.topk(guard).values[:, -1:], -torch.inf)
+            step = Targets.between(base.log_softmax(1), steered.log_softmax(1))
+            for row, each in enumerate(sequences):
+                by_text[each.prompt_index].append(Targets(*(tensor[row : row + 1] for tensor in vars(step).values())))
+
+        texts = [
+            (Encoded(exercise.context, reply), self._steers[exercise.label])
+            for exercise, reply in zip(exercises, replies, strict=True)
+        ]
+        observe_texts("Marking", self._model, texts, keep_step)
+        return [_against_loops(Targets.joined(steps), reply) for steps, reply in zip(by_text, replies, strict=True)]
+
+
+def _against_loops(targets: Targets, reply: list[int]) -> Targets:
+    """A student cannot follow the text as closely as a fade does, and would loop more than its teacher."""
+    penalty = repeat_penalty(torch.tensor(reply), bucket_tokens(targets.candidates))
+    return replace(targets, shift=(targets.base + targets.shift - penalty).log_softmax(1) - targets.base)
