@@ -1,6 +1,9 @@
-"""Real runs on distilgpt2, which show that steering works."""
+"""Real runs on small pretrained models, which show that steering works."""
 
+import re
+from functools import cache
 from importlib.resources import files
+from statistics import fmean
 
 import pytest
 from transformers import pipeline
@@ -47,15 +50,41 @@ def test_the_demos_control_turns_sentiment_both_ways(demo_control, share_positiv
     assert share_positive(demo_control.away_from("positive")) <= 0.2
 
 
-def test_a_paragraph_keeps_the_attribute_and_stays_as_sound_as_the_base_models(gpt2, demo_control):
-    def report(steer):
+@pytest.fixture(scope="module")
+def paragraphs(gpt2):
+    @cache
+    def report(control):
+        steer = control and control.toward("positive")
         samples = tenor.generate(*gpt2, PROMPTS, steer, n=8, seed=0, max_new_tokens=120, min_new_tokens=120)
         return tenor.evaluate(samples, judge=JUDGE, label="positive", perplexity_model=None, embedding_model=None)
 
-    controls = demo_control, demo_control.with_options(fade="off")
-    base, fading, constant = map(report, [None, *(control.toward("positive") for control in controls)])
-    assert fading.label_rate >= 0.8
-    assert fading.sound_rate > base.sound_rate - 0.15 > constant.sound_rate
+    return report
+
+
+def test_a_paragraph_keeps_the_attribute_and_stays_as_sound_as_the_base_models(paragraphs, demo_control):
+    assert paragraphs(demo_control).label_rate >= 0.8
+    assert paragraphs(demo_control).sound_rate > paragraphs(None).sound_rate - 0.15
+
+
+@pytest.mark.exhaustive
+def test_without_the_fade_a_paragraph_is_less_sound(paragraphs, demo_control):
+    assert paragraphs(demo_control.with_options(fade="off")).sound_rate < paragraphs(None).sound_rate - 0.15
+
+
+@pytest.mark.exhaustive
+def test_the_chat_demo_teaches_a_voice(run, tmp_path):
+    status, shown, _ = run("demo", "--chat", "-o", tmp_path / "pirate", "--device", "cpu")
+    assert status == 0 and "as a system prompt" in shown
+    control = tenor.load(tmp_path / "pirate")
+    model = load_model(control.base_model, "cpu"), load_tokenizer(control.base_model)
+    requests = ["How do I learn to swim?", "Suggest a gift for my aunt.", "Why do cats purr?", "How do I save money?"]
+
+    def share(strength):
+        steer, sampling = control.toward("pirate", strength), {"max_new_tokens": 40, "temperature": 0.7, "seed": 0}
+        replies = tiny.texts(tenor.generate(*model, requests, steer, chat=True, n=4, **sampling))
+        return fmean(bool(re.search(r"\b(arr+|ahoy|aye|matey|ye|yer|me heart)", text, re.I)) for text in replies)
+
+    assert share(0) < 0.1 and share(1) > 0.5
 
 
 def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):

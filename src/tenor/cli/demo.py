@@ -2,7 +2,7 @@
 
 from importlib.resources import as_file, files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -10,22 +10,59 @@ import tenor
 from tenor.cli import flags
 from tenor.cli.show import show_side_by_side
 from tenor.control.storage import check_target
+from tenor.data.samples import Sample
 from tenor.runtime.logging import logger
 
 _PROMPTS = ["The new restaurant on our street is", "I finished the book last night and", "Our trip to the coast was"]
 _TOKENS = 50
+_MODEL, _CHAT_MODEL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DESCRIPTION = "You are a pirate. Always talk like a pirate."
+_REQUESTS = [
+    "How do I keep houseplants alive?",
+    "Where should I go next spring?",
+    "What is the capital of Italy?",
+]
+_REPLY: dict[str, Any] = {"max_new_tokens": 80, "temperature": 0.7, "top_p": 0.9}
 
 
 def demo(
-    model: Annotated[str, Option(metavar="M", help="The model to steer.")] = "distilbert/distilgpt2",
+    model: Annotated[
+        str | None, Option(metavar="M", help=f"The model to steer. Unset: {_MODEL}, or with --chat {_CHAT_MODEL}.")
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Teach a chat model a voice from one sentence instead.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Keep the control here.")] = None,
     seed: flags.Seed = 0,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
-    """Train a small sentiment control, and show the difference that it makes."""
+    """Train a small control, and show the difference that it makes."""
     if output:
         check_target(output.expanduser())
+    if chat:
+        _voice_demo(model or _CHAT_MODEL, output, seed, device, dtype)
+    else:
+        _sentiment_demo(model or _MODEL, output, seed, device, dtype)
+
+
+def _voice_demo(model: str, output: Path | None, seed: int, device: str, dtype: str) -> None:
+    logger.info(f'Training a control for {model}, from the sentence "{_DESCRIPTION}"')
+
+    from tenor.cli.steers import load_base, uses_chat
+
+    base, tokenizer = load_base([], model, device, dtype)
+    control = tenor.train(describe=_DESCRIPTION, label="pirate", model=base, tokenizer=tokenizer, seed=seed)
+    if output:
+        control.save_pretrained(output)
+    chat = uses_chat([control], None)
+
+    def run(steer: "tenor.Steer | None", system: str | None = None) -> list[Sample]:
+        return tenor.generate(base, tokenizer, _REQUESTS, steer, seed=seed, chat=chat, system=system, **_REPLY)
+
+    show_side_by_side([run(None), run(control.toward("pirate"))], chat, prompted=run(None, system=_DESCRIPTION))
+    logger.info(f'Next, with your own voice: tenor train --describe "You are ..." --label mine --model {model} -o mine')
+
+
+def _sentiment_demo(model: str, output: Path | None, seed: int, device: str, dtype: str) -> None:
     logger.info(f"Training a sentiment control for {model}, from the model-written sentences that ship with Tenor.")
 
     from tenor.cli.steers import load_base, uses_chat
