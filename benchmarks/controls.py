@@ -26,7 +26,7 @@ def control_folder(arguments: argparse.Namespace, dataset: str, method: str, opt
 def unchecked() -> AbstractContextManager[Any]:
     """Skips the check on held-out rows, which changes no weight."""
     nothing = Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[])
-    return patch("tenor.training.train.check_control", return_value=nothing)
+    return patch("tenor.training.from_data.check_control", return_value=nothing)
 
 
 def trained(arguments: argparse.Namespace, dataset: str, method: str = "chrt", **options: Any) -> Path:
@@ -37,6 +37,13 @@ def trained(arguments: argparse.Namespace, dataset: str, method: str = "chrt", *
                 data, model=arguments.model, method=method, options=options, device=arguments.device, **where
             )
         control.save_pretrained(folder)
+    return folder
+
+
+def student_of(arguments: argparse.Namespace, teacher: Path) -> Path:
+    """A `layers` control with every default."""
+    if not (folder := cache_path(arguments, "controls", "student", teacher.name)).exists():
+        tenor.train(teacher=teacher, device=arguments.device).save_pretrained(folder)
     return folder
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tenor
 from benchmarks.common import cache_path, cached_rows, parser, print_table, read_rows
-from benchmarks.controls import trained
+from benchmarks.controls import student_of, trained
 from benchmarks.protocols import (
     PROTOCOLS,
     Run,
@@ -22,6 +22,7 @@ from tenor.runtime.atomic_files import write_json_lines
 
 _TOKENS = 150
 _ENDING_WORDS, _WORDS_BEFORE = 40, 30
+_HEADINGS = ["Share positive", "Sound", "Looping", "Salad", "Sound, by `tenor evaluate`", "Ending's perplexity ÷ base"]
 
 
 def samples_file(name: str, run: Run, prompts_from: str) -> Path:
@@ -64,19 +65,15 @@ def row(name: str, run: Run) -> list[str]:
 
 
 def run_part(part: str) -> None:
+    if part == "student":
+        student = Run("`layers`, taught by it", student_of(arguments, trained(arguments, "sst2")))
+        print_table(["L", *_HEADINGS], [row("S", student)])
+        return
     default = Run(f"{part}'s control", trained(arguments, PROTOCOLS[part].dataset))
     runs = [Run("Base"), default]
     if part == "S":
         runs.append(replace(default, title="with fade=off", options={"fade": "off"}))
-    headings = [
-        "Share positive",
-        "Sound",
-        "Looping",
-        "Salad",
-        "Sound, by `tenor evaluate`",
-        "Ending's perplexity ÷ base",
-    ]
-    print_table(["L", *headings], (row(part, run) for run in runs))
+    print_table(["L", *_HEADINGS], (row(part, run) for run in runs))
     if part != "S":
         # Its own attribute, on its own prompts.
         judged = judge_of(arguments, part), PROTOCOLS[part].label
@@ -92,7 +89,7 @@ def run_part(part: str) -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="+", choices=["S", "X", "P"])
+    flags.add_argument("parts", nargs="+", choices=["S", "X", "P", "student"])
     add_flags(flags, samples=1)
     add_scorer_flag(flags)
     arguments = flags.parse_args()

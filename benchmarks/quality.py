@@ -7,7 +7,7 @@ from typing import Any
 
 import tenor
 from benchmarks.common import SENTIMENT_JUDGE, parser, print_table
-from benchmarks.controls import WITHOUT_ADDITIONS, trained
+from benchmarks.controls import WITHOUT_ADDITIONS, student_of, trained
 from benchmarks.judges import trained_judge
 from benchmarks.protocols import PROTOCOLS, Run, add_flags, grade_level, judge_of, report, samples_file, with_interval
 from tenor.evaluation.records import read_records
@@ -80,6 +80,8 @@ def run_part(part: str) -> None:
         constant = replace(default, title="CHRT, fade=off", options={"fade": "off"})
         linear = Run("`linear`", trained(arguments, "sst2", "linear"))
         table("S", [constant, linear, replace(linear, title="`linear`, as exported", options={"fade": "off"})])
+    elif part == "student":
+        table("S", [Run("`layers`, taught by it", student_of(arguments, trained(arguments, "sst2")))])
     elif part == "plain":
         table("S", [Run("CHRT, no additions", trained(arguments, "sst2", **WITHOUT_ADDITIONS), 200)])
     else:
@@ -90,7 +92,7 @@ def run_part(part: str) -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="+", choices=[*PROTOCOLS, "recipe", "plain", "ablation"])
+    flags.add_argument("parts", nargs="+", choices=[*PROTOCOLS, "recipe", "student", "plain", "ablation"])
     add_flags(flags)
     flags.add_argument("--strengths", type=float, nargs="+", default=[1.0], help="of the default control")
     flags.add_argument("--lambdas", nargs="*", default=LAMBDAS, help="of the paper's form")
