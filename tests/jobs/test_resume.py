@@ -37,7 +37,9 @@ def test_finished_training_is_used_again_only_for_the_same_input(method, tmp_pat
     tiny.train(model, method, work_dir=tmp_path)
     monkeypatch.setattr(train_loop, "by_length", lambda *_: pytest.fail("trained again"))
     assert digest(tiny.train(model, method, work_dir=tmp_path)._weights) == digest(control._weights)
-    for change in ({"seed": 1}, {"max_length": 9}, {"texts": tiny.data(119)}):
+    # A student writes its own texts, so another option sets their length.
+    shorter = {"reply_tokens": 6} if method == "layers" else {"max_length": 9}
+    for change in ({"seed": 1}, shorter, {"texts": tiny.data(119)}):
         with pytest.raises(pytest.fail.Exception):
             tiny.train(model, method, work_dir=tmp_path, **change)
 
