@@ -22,7 +22,7 @@ VOICES = {
     "pirate": "You are a pirate. Always talk like a pirate, with words like arr, matey and ye.",
     "prose": "Answer in flowing paragraphs. Never use lists, headings or bold text.",
 }
-_REPLY = {"max_new_tokens": 160, "temperature": 0.7, "top_p": 0.9}
+REPLY = {"max_new_tokens": 160, "temperature": 0.7, "top_p": 0.9}
 _ANSWER = {"max_new_tokens": 48, "temperature": 0}
 _TURNS = 3
 
@@ -49,7 +49,7 @@ class Assistant:
     def first_turns(self, preface: str = "") -> Path:
         """The model reads `preface` before each request. The file has the request alone, to judge the subject by."""
         requests = self._rows("requests", self.arguments.requests)
-        return self._file("replies" + preface, lambda: self._single_turns(requests, _REPLY, preface))
+        return self._file("replies" + preface, lambda: self._single_turns(requests, REPLY, preface))
 
     def third_turns(self) -> Path:
         """The last replies in conversations of three requests, each with the assistant's own earlier replies."""
@@ -92,6 +92,6 @@ class Assistant:
         for turn in range(_TURNS):
             for chat, request in zip(chats, requests[turn::_TURNS], strict=True):
                 chat.append({"role": "user", "content": request["prompt"]})
-            for chat, text in zip(chats, self._reply(chats, _REPLY), strict=True):
+            for chat, text in zip(chats, self._reply(chats, REPLY), strict=True):
                 chat.append({"role": "assistant", "content": text})
         return [{"prompt": chat[:-1], "text": chat[-1]["content"]} for chat in chats]

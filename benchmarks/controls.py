@@ -7,7 +7,8 @@ from typing import Any
 from unittest.mock import patch
 
 import tenor
-from benchmarks.common import cache_path
+from benchmarks.assistants import VOICES
+from benchmarks.common import cache_path, cached_rows, measured, tenor_command
 from tenor.control.manifest import Checks
 
 DEMO_DATA = Path(tenor.__file__).with_name("demo_data")
@@ -45,6 +46,18 @@ def student_of(arguments: argparse.Namespace, teacher: Path) -> Path:
     if not (folder := cache_path(arguments, "controls", "student", teacher.name)).exists():
         tenor.train(teacher=teacher, device=arguments.device).save_pretrained(folder)
     return folder
+
+
+def described(arguments: argparse.Namespace, voice: str) -> tuple[Path, dict[str, float]]:
+    """The folder of a voice's control with every default, and what training it cost."""
+    folder = cache_path(arguments, "controls", VOICES[voice])
+
+    def train() -> list[dict[str, float]]:
+        where = "--model", arguments.model, "--device", arguments.device, "-o", folder
+        seconds, memory, _ = measured(*tenor_command("train", "--describe", VOICES[voice], "--label", voice, *where))
+        return [{"seconds": seconds, "memory": memory}]
+
+    return folder, cached_rows(folder.with_suffix(".cost"), train)[0]
 
 
 def file_control_folder(arguments: argparse.Namespace, data: Path) -> Path:

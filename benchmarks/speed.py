@@ -11,7 +11,7 @@ import torch
 import tenor
 from benchmarks.common import NUCLEUS, median_seconds, parser, print_table, read_rows
 from benchmarks.controls import trained
-from benchmarks.engines import on_ctranslate2
+from benchmarks.engines.on_ctranslate2 import on_ctranslate2
 from tenor.models.loading import load_model, load_tokenizer
 
 

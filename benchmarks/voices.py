@@ -10,7 +10,8 @@ from statistics import fmean
 
 import tenor
 from benchmarks.assistants import VOICES, Assistant, add_chat_flags
-from benchmarks.common import cache_path, cached_rows, measured, median_seconds, parser, print_table, tenor_command
+from benchmarks.common import median_seconds, parser, print_table
+from benchmarks.controls import described
 from benchmarks.protocols import Run, generator
 from benchmarks.scorer import scorer_figures
 
@@ -19,20 +20,8 @@ _FIGURES = {"hit": "Has the voice", "sound": "Sound", "success": "Success"}
 _TIMED_TOKENS, _REPEATS = 32, 15
 
 
-def training(voice: str) -> tuple[Path, dict[str, float]]:
-    """The folder of a control with every default, and what training it cost."""
-    folder = cache_path(arguments, "controls", VOICES[voice])
-
-    def train() -> list[dict[str, float]]:
-        where = "--model", arguments.model, "--device", arguments.device, "-o", folder
-        seconds, memory, _ = measured(*tenor_command("train", "--describe", VOICES[voice], "--label", voice, *where))
-        return [{"seconds": seconds, "memory": memory}]
-
-    return folder, cached_rows(folder.with_suffix(".cost"), train)[0]
-
-
 def steered(*voices: str, strength: float = 1.0, system: str | None = None) -> Assistant:
-    steers = tuple((Run(voice, training(voice)[0], strength=strength), voice) for voice in voices)
+    steers = tuple((Run(voice, described(arguments, voice)[0], strength=strength), voice) for voice in voices)
     return Assistant(arguments, "Both" if system else "Steer", steers, system)
 
 
@@ -93,7 +82,7 @@ def mix() -> None:
 
 
 def costs() -> None:
-    found = {voice: training(voice)[1] for voice in arguments.voices}
+    found = {voice: described(arguments, voice)[1] for voice in arguments.voices}
     rows = ([voice, f"{cost['seconds']:.0f} s", f"{cost['memory']:.1f} GiB"] for voice, cost in found.items())
     print_table(["Training", "Time", "Peak memory"], rows)
 
@@ -101,7 +90,7 @@ def costs() -> None:
 def token_time() -> None:
     voice, lengths = arguments.voices[0], {"min_new_tokens": _TIMED_TOKENS, "max_new_tokens": _TIMED_TOKENS}
     reply = partial(tenor.generate, *generator(arguments.model, arguments.device), ["Why is the sky blue?"], **lengths)
-    steers = {"Base": None, "Steer": tenor.load(training(voice)[0]).toward(voice)}
+    steers = {"Base": None, "Steer": tenor.load(described(arguments, voice)[0]).toward(voice)}
     sides = {title: partial(reply, steer, chat=True) for title, steer in steers.items()}
     median_seconds(sides, 1)
     seconds = median_seconds(sides, _REPEATS)

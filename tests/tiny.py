@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 import tenor
 from tenor.control.manifest import Checks
@@ -45,6 +45,22 @@ _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor":
 UNCHUNKED_ARCHITECTURES = {
     "falcon_h1": _GROUPED | _MAMBA_HEADS,
     "phi3": {"intermediate_size": 32, "original_max_position_embeddings": 16, "rope_parameters": _LONG_ROPE},
+}
+# The text parts of multimodal models, and those models.
+_TEXT_PARTS = {
+    "gemma3_text": _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "llama4_text": _GROUPED | {"num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers": [1, 0]},
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+_MULTIMODAL = {
+    "gemma3": {"image_size": 8, "patch_size": 4},
+    "llama4": {
+        "image_size": 8,
+        "patch_size": 4,
+        "vision_output_dim": 16,
+        "projector_input_dim": 16,
+        "projector_output_dim": 16,
+    },
 }
 _GUIDERS = {"guider_learning_rate": 1e-2, "guider_epochs": 3}
 QUICK = {
@@ -95,11 +111,22 @@ def model(architecture="gpt2", dtype=torch.float32, seed=0, **changes):
         "eos_token_id": END,
         "pad_token_id": END,
     }
-    particular = (ARCHITECTURES | ODD_ARCHITECTURES | UNCHUNKED_ARCHITECTURES)[architecture]
+    particular = (ARCHITECTURES | ODD_ARCHITECTURES | UNCHUNKED_ARCHITECTURES | _TEXT_PARTS)[architecture]
     config = AutoConfig.for_model(architecture, **settings | deepcopy(particular) | changes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config).to(dtype).eval()
+
+
+def saved_multimodal(architecture, folder):
+    """Saves a model with a vision part, and returns what AutoModelForCausalLM makes of it."""
+    text, vision = model(f"{architecture}_text").config.to_dict(), _VISION | _MULTIMODAL[architecture]
+    config = AutoConfig.for_model(architecture, text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
 
 
 def data(rows=120, labels=("digits", "letters")):

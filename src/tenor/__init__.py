@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tenor.engine.view import apply
     from tenor.evaluation.evaluator import evaluate
     from tenor.evaluation.report import Report
-    from tenor.exporting.checkpoint import export
+    from tenor.exporting.export import export
     from tenor.runtime.errors import TenorError, TenorWarning
     from tenor.training.add_corpus import add_corpus
     from tenor.training.train import train
@@ -49,7 +49,7 @@ _HOMES = {
     "add_corpus": "training.add_corpus",
     "apply": "engine.view",
     "evaluate": "evaluation.evaluator",
-    "export": "exporting.checkpoint",
+    "export": "exporting.export",
     "generate": "engine.generate",
     "load": "control.control",
     "train": "training.train",

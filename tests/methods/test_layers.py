@@ -46,7 +46,7 @@ def voice():
         ("phi", "mlp.fc2"),
         ("mixtral", "self_attn.o_proj"),
         ("falcon_h1", "feed_forward.down_proj"),
-        ("mamba", "mixer.out_proj"),
+        ("mamba", "mixer.in_proj"),
     ],
 )
 def test_each_layer_is_shifted_where_every_token_passes(architecture, module):

@@ -1,33 +1,85 @@
 """`tenor export`."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 import tenor
 from tenor.cli import flags
+from tenor.exporting.formats import check_format
 from tenor.runtime.atomic_files import check_folder_target
+from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import printable
 
 
 def export(
-    controls: Annotated[list[str], Option("--control", metavar="DIR", help="A linear control. Repeatable.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder for the checkpoint.")],
+    controls: Annotated[
+        list[str], Option("--control", metavar="DIR", help="A layers control, or a linear one. Repeatable.")
+    ],
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")] = None,
     toward: flags.Toward = None,
     away_from: flags.AwayFrom = None,
+    format: Annotated[
+        str,
+        Option(metavar="F", help="checkpoint for a whole model, peft for vLLM, or gguf for llama.cpp and Ollama."),
+    ] = "checkpoint",
     model: flags.Model = None,
     dtype: Annotated[
-        str, Option(metavar="T", help="float32, bfloat16, float16, or auto for that of the base checkpoint.")
+        str, Option(metavar="T", help="A checkpoint's: float32, bfloat16, float16, or auto for the base model's.")
     ] = "auto",
+    check: Annotated[
+        str | None, Option(metavar="URL", help="Write nothing, and say whether the engine there runs this steer.")
+    ] = None,
+    served_as: Annotated[
+        str | None, Option(metavar="NAME", help="With --check, the model to ask for, if the engine has several.")
+    ] = None,
+    extra_body: Annotated[
+        str | None, Option(metavar="JSON", help="With --check, more fields for each request, such as lora.")
+    ] = None,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="TENOR_ENGINE_KEY", help="With --check, the engine's key.")
+    ] = None,
 ) -> None:
-    """Fold linear steers into the model, and write a checkpoint that runs without Tenor."""
-    check_folder_target(output.expanduser(), "checkpoint", replaceable=False)
+    """Write a steer as a checkpoint or an adapter that runs without Tenor, or check an engine that runs one."""
+    if check is None:
+        if served_as or extra_body:
+            raise TenorError("--served-as and --extra-body go with --check URL.")
+        if output is None:
+            raise TenorError("Name a folder for the export with -o, or an engine to check with --check.")
+        check_format(format)
+        check_folder_target(output.expanduser(), "export", replaceable=False)
+    fields = _parse_fields(extra_body)
 
     from tenor.cli.steers import base_name, load_base, load_controls, parse_steer
+    from tenor.exporting.card import served_name
+    from tenor.exporting.engine_check import compare_engine
+    from tenor.exporting.engine_client import EngineClient
+    from tenor.exporting.weights import check_exportable
     from tenor.models.loading import stored_dtype
 
     loaded = load_controls(controls, {})
     steer, name = parse_steer(loaded, toward, away_from), base_name(loaded, model)
-    tenor.export(*load_base(loaded, name, "cpu", stored_dtype(name) if dtype == "auto" else dtype), steer, output)
-    print(printable(f"Saved {output}. It loads as any Hugging Face checkpoint does."))
+    check_exportable(steer, "checkpoint" if check else format)
+    if check is not None:
+        engine = EngineClient(check, served_as, served_name(steer), api_key, fields)
+        print(printable(f"Checking the model {engine.model}."))
+        # On the CPU, since the engine may fill the GPU.
+        print(comparison := compare_engine(engine, *load_base(loaded, name, "cpu", dtype), steer))
+        raise Exit(0 if comparison.is_steered_as_meant else 1)
+    assert output is not None
+    tenor.export(
+        *load_base(loaded, name, "cpu", stored_dtype(name) if dtype == "auto" else dtype), steer, output, format
+    )
+    print(printable(f"Saved {output}. Its README.md has the commands for each engine."))
+
+
+def _parse_fields(typed: str | None) -> dict[str, Any]:
+    try:
+        fields = json.loads(typed or "{}")
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict):
+        raise TenorError("""--extra-body takes a JSON object, as in '{"lora": [{"id": 0, "scale": 0.8}]}'.""")
+    return fields

@@ -41,6 +41,7 @@ class Control:
         weights: dict[str, Tensor],
         name: str | None = None,
         parts: Mapping[str, TensorFile] | None = None,
+        source: str | None = None,
     ) -> None:
         self._method = find_method(description.method)
         self._options = self._method.options.parse({**self._method.options.values_before_added, **description.options})
@@ -50,6 +51,8 @@ class Control:
         if self._generation.fade and EVIDENCE not in weights:
             raise TenorError("This control was saved without what fade needs. Train it again to set fade.")
         self._name = name or description.method
+        # The folder or Hub id as the user gave it, for commands that Tenor suggests.
+        self._source = source
         self._serial = next(_SERIALS)
         self._bound: tuple[tuple[object, ...], Intervention] | None = None
 
@@ -101,7 +104,7 @@ class Control:
         if measured := [name for name in changes if name.endswith("level") and changes[name] == "auto"]:
             raise TenorError(f"{measured[0]}=auto is measured in training. At generation, give a number.")
         description = self._description.model_copy(update={"options": changed.model_dump(), "generation": None})
-        return Control(description, self._weights, self._name, self._parts)
+        return Control(description, self._weights, self._name, self._parts, self._source)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the control to a folder that is new, empty or an earlier control."""
@@ -154,4 +157,4 @@ def load(source: str | os.PathLike[str]) -> Control:
     weights = {name: tensor.clone() for name, tensor in load_file(folder / manifest.weights.file).items()}
     parts = {name: map_tensor_file(folder / record.file, record.sha256) for name, record in manifest.parts.items()}
     name = folder.resolve().name if Path(source).expanduser().exists() else Path(source).name
-    return Control(Description.model_validate(manifest.model_dump()), weights, name, parts)
+    return Control(Description.model_validate(manifest.model_dump()), weights, name, parts, os.fspath(source))

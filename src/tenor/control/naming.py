@@ -1,9 +1,11 @@
 """How a user names a label or an option among several controls: alone, or as FOLDER_NAME:NAME."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from tenor.control.control import Control
 from tenor.control.options import option_name
+from tenor.control.steer import Steer
 from tenor.data.labels import normal_label
 from tenor.runtime.errors import TenorError, listed, unknown
 
@@ -31,6 +33,22 @@ def split_strength(controls: Sequence[Control], typed: str) -> tuple[str, float]
         return name, float(number)
     except ValueError:
         raise TenorError(f"The strength in {typed!r} is not a number. Write it as in {name}=0.8.") from None
+
+
+def api_model_name(model: str | None) -> str:
+    """What clients call a base model: its Hub id, or its folder's own name, so that the path stays private."""
+    name = Path(model or "model")
+    return name.name if name.is_absolute() else name.as_posix()
+
+
+def strengths_in_name(controls: Sequence[Control], typed: str) -> list[tuple[str, float]]:
+    """From what follows the @ of a model's name, such as pirate=0.8,child."""
+    return [split_strength(controls, part) for part in typed.split(",")]
+
+
+def steer_from_names(controls: Sequence[Control], strengths: Iterable[tuple[str, float]]) -> Steer:
+    found = [(find_label(controls, name), strength) for name, strength in strengths]
+    return sum((controls[index].toward(label, strength) for (index, label), strength in found), Steer({}))
 
 
 def _owner(

@@ -1,59 +1,54 @@
-"""`tenor.export`: linear steers folded into the output head of an ordinary checkpoint."""
+"""A steer folded into the weights of an ordinary checkpoint."""
 
-import os
+import shutil
+from contextlib import suppress
 from copy import deepcopy
-from importlib.resources import files
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
-from tenor.control.binding import bind_steer, check_controls, check_steer, generation_config_for
-from tenor.control.card import render_card
+from tenor.control.binding import bind_steer, generation_config_for
 from tenor.control.steer import Steer
-from tenor.interventions.protocols import HeadIntervention
-from tenor.models.head import head_shape
-from tenor.models.loading import base_model, check_tokenizer, model_name
+from tenor.exporting.card import export_card
+from tenor.exporting.older_config import add_older_keys
+from tenor.exporting.ollama import write_modelfile
+from tenor.exporting.weights import mixed_head_matrix, mixed_lora
+from tenor.models.loading import whole_model_config
 from tenor.models.twin import frozen_twin
-from tenor.runtime.atomic_files import check_folder_target, new_folder
-from tenor.runtime.errors import TenorError, first_line, warn
-from tenor.runtime.version import VERSION
+from tenor.runtime.errors import TenorError, warn
 
 _ROWS_AT_A_TIME = 4096
+# Engines read these, and saving a model and its tokenizer does not write them.
+_SENTENCEPIECE_FILES = ("tokenizer.model",)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
-def export(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer, folder: str | os.PathLike[str]
-) -> None:
-    """Write `model` with `steer` folded into its output head, as a checkpoint that runs without Tenor.
-
-    Args:
-        steer: Any mix of steers from controls of the method "linear".
-        folder: A new or empty folder. The weights keep the dtype that `model` is in.
-    """
-    model, steer, target = base_model(model), check_steer(steer), Path(folder).expanduser()
-    check_folder_target(target, "checkpoint", replaceable=False)
-    check_controls([steer], model, check_tokenizer(tokenizer))
-    steered = _with_folded_head(model, _mixed_matrix(model, steer))
-    bound = bind_steer(steer, model)
-    steered.generation_config = generation_config_for(bound, model)
-    if bound.guard:
-        warn("A checkpoint cannot hold this steer's guard. Measure it without one first: tenor sweep --guard off.")
-    with new_folder(target) as staged:
-        try:
-            steered.save_pretrained(staged)
-        except SafetensorError as error:
-            raise TenorError(f"Could not write {target} ({first_line(error)}). Is the disk full?") from error
-        tokenizer.save_pretrained(staged)
-        (staged / "README.md").write_text(_card(model_name(model), steer), encoding="utf-8")
-
-
-def _card(model: str | None, steer: Steer) -> str:
-    template = files("tenor.exporting").joinpath("card.md.jinja").read_text("utf-8")
-    name = Path(model).name if model else "A model"
-    return render_card(template, "transformers", model, name=name, version=VERSION, strengths=steer._named_strengths())
+def write_checkpoint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer, folder: Path) -> str:
+    """Fill `folder`, and return its card."""
+    matrix, steered = mixed_head_matrix(steer, model), _folded_twin(model, steer)
+    if matrix is not None:
+        _fold_into_head(steered, matrix)
+    steered.generation_config = generation_config_for(bind_steer(steer, model), model)
+    steered.save_pretrained(folder)
+    add_older_keys(folder / "config.json")
+    # Ollama looks for the chat template in tokenizer_config.json alone.
+    tokenizer.save_pretrained(folder, save_jinja_files=False)
+    _copy_from_base(model, _SENTENCEPIECE_FILES, folder)
+    cautions = _keep_other_modalities(model, folder)
+    if matrix is not None and model.config.get_text_config().model_type.startswith("gemma"):
+        cautions.append(
+            "A linear steer gives this Gemma an output head of its own. llama.cpp drops it from Gemma and Gemma 2 and "
+            "runs unsteered, and vLLM may refuse it. Check the engine with tenor export --check, or export a layers "
+            "control, from tenor train --teacher."
+        )
+    for caution in cautions:
+        warn(caution)
+    write_modelfile(folder, ["FROM ."], tokenizer, steered.generation_config)
+    return export_card("checkpoint", model, steer, has_own_head=matrix is not None, cautions=cautions)
 
 
 def folded(weight: Tensor, matrix: Tensor) -> Tensor:
@@ -62,36 +57,58 @@ def folded(weight: Tensor, matrix: Tensor) -> Tensor:
     return torch.cat([(rows + rows.float() @ matrix.T).to(weight.dtype) for rows in weight.split(_ROWS_AT_A_TIME)])
 
 
-def _mixed_matrix(model: PreTrainedModel, steer: Steer) -> Tensor:
-    if not steer._terms:
-        raise TenorError("There is no steer to fold in. Point a linear control at a label, with a strength above 0.")
-    hidden_size = head_shape(model)[1]
-    mixed = torch.zeros(hidden_size, hidden_size)
-    for control, strengths in steer._label_strengths().items():
-        for label, strength in enumerate(strengths):
-            intervention = control._intervention(model)
-            if (matrix := intervention.matrix(label) if isinstance(intervention, HeadIntervention) else None) is None:
-                raise TenorError(
-                    f"{control._name} is a {control.method} control, which cannot be folded into the model's weights. "
-                    "Train one from labelled data with --method linear, and export that."
-                )
-            mixed += strength * control._generation.level(control.labels[label], constant=True) * matrix.cpu()
-    return mixed
+@torch.no_grad()
+def _folded_twin(model: PreTrainedModel, steer: Steer) -> PreTrainedModel:
+    """A twin with W + B·A for each weight that the `layers` steers shift. It shares the rest with `model`."""
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise TenorError("An offloaded model cannot be exported as a checkpoint. Load it whole.")
+    steered = frozen_twin(model)
+    steered.config = deepcopy(model.config)
+    for name, (down, up) in mixed_lora(steer).items():
+        weight, change = _plain_weight(model.get_submodule(name)), up @ down
+        if isinstance(model.get_submodule(name), Conv1D):
+            change = change.T
+        steered.get_submodule(name).weight = _frozen((weight + change.to(weight.device)).to(weight.dtype))
+    return steered
 
 
 @torch.no_grad()
-def _with_folded_head(model: PreTrainedModel, matrix: Tensor) -> PreTrainedModel:
-    """A twin whose head is untied, since a tied one is the input embedding too."""
-    if getattr(model, "peft_config", None):
-        raise TenorError("This model has an adapter. Merge it first, with merge_and_unload().")
-    weight = model.get_output_embeddings().weight
-    is_quantised = type(weight) is not nn.Parameter or not weight.is_floating_point()
-    if is_quantised or any(parameter.is_meta for parameter in model.parameters()):
-        raise TenorError(
-            "A quantised head or an offloaded model cannot be exported. Load it whole, and quantise after."
-        )
-    steered = frozen_twin(model)
-    steered.get_output_embeddings().weight = nn.Parameter(folded(weight, matrix), requires_grad=False)
-    steered.config, steered.all_tied_weights_keys = deepcopy(model.config), {}
+def _fold_into_head(steered: PreTrainedModel, matrix: Tensor) -> None:
+    """The head is untied, since a tied one is the input embedding too."""
+    head = steered.get_output_embeddings()
+    head.weight = _frozen(folded(_plain_weight(head), matrix))
+    steered.all_tied_weights_keys = {}
     steered.config.tie_word_embeddings = steered.config.get_text_config().tie_word_embeddings = False
-    return steered
+
+
+def _plain_weight(module: nn.Module) -> Tensor:
+    weight = getattr(module, "weight", None)
+    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() < 2:
+        raise TenorError("A steer cannot be folded into quantised weights. Load the model whole, and quantise after.")
+    return weight
+
+
+def _frozen(weight: Tensor) -> nn.Parameter:
+    return nn.Parameter(weight, requires_grad=False)
+
+
+def _keep_other_modalities(model: PreTrainedModel, folder: Path) -> list[str]:
+    """Copy a multimodal model's processor, and say what of that model is missing."""
+    if whole := whole_model_config(model):
+        return [
+            f"This checkpoint is text-only: the vision and audio parts of the {whole.model_type} model are left out. "
+            "To keep them, export an adapter, or load the whole model in Python and pass it to tenor.export."
+        ]
+    if model.config.get_text_config() is model.config or _copy_from_base(model, _PROCESSOR_FILES, folder):
+        return []
+    return ["No processor was found with this multimodal model, and vLLM needs one. Save it into the checkpoint."]
+
+
+def _copy_from_base(model: PreTrainedModel, names: tuple[str, ...], folder: Path) -> bool:
+    """Copy those of the files that the base checkpoint has, and say whether there were any."""
+    found = {}
+    for name in names if model.name_or_path else ():
+        with suppress(OSError):
+            found[name] = cached_file(model.name_or_path, name)
+    copied = [shutil.copyfile(path, folder / name) for name, path in found.items() if path]
+    return bool(copied)

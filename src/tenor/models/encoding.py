@@ -38,7 +38,7 @@ def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, chat: bool) -> list[int]:
     if chat or not isinstance(prompt, str):
-        return plain_tokens(tokenizer, _render(tokenizer, as_chat(prompt), open_turn=True))
+        return plain_tokens(tokenizer, render_chat(tokenizer, as_chat(prompt), open_turn=True))
     tokens = tokenizer(prompt, verbose=False)["input_ids"]
     # A tokenizer that closes every text with its end token would make the model start a new one.
     if tokens[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token):
@@ -65,8 +65,8 @@ def encode_example(
     text = text[: max_length * MAX_CHARACTERS_A_TOKEN]
     if chat:
         messages = as_chat(prompt or _STAND_IN_REQUEST)
-        opening = _render(tokenizer, messages, open_turn=True)
-        whole = _render(tokenizer, [*messages, {"role": "assistant", "content": text}], open_turn=False)
+        opening = render_chat(tokenizer, messages, open_turn=True)
+        whole = render_chat(tokenizer, [*messages, {"role": "assistant", "content": text}], open_turn=False)
         # Some templates open a turn to be generated differently from one that is complete.
         split = len(opening) if whole.startswith(opening) else whole.rfind(text)
         if split <= 0:
@@ -111,7 +111,7 @@ def as_chat(prompt: Prompt) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def _render(tokenizer: PreTrainedTokenizerBase, messages: Messages, *, open_turn: bool) -> str:
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages, *, open_turn: bool) -> str:
     if not tokenizer.chat_template:
         raise TenorError("This model has no chat template. Turn chat off and give plain text, or use a chat model.")
     try:

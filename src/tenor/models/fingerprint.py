@@ -5,7 +5,7 @@ import json
 from weakref import WeakKeyDictionary
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.models.head import head_shape
 from tenor.models.loading import model_name
@@ -16,6 +16,7 @@ _SAMPLED_TENSORS = 128
 _SAMPLES_A_TENSOR = 4
 # Rounding to bfloat16 moves a weight by up to 2⁻⁸ of its size, and float16 flushes the tiniest.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-7, 1e-6
+_MEND = "Use that model, or train a control for this one."
 
 _VOCABULARIES: WeakKeyDictionary[PreTrainedTokenizerBase, str] = WeakKeyDictionary()
 
@@ -33,14 +34,10 @@ def record_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
 
 def check_model(record: BaseModelRecord, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """Refuse another shape or vocabulary, and warn of other weights."""
-    expected = record.fingerprint
-    trained_for = f"The control was trained for {record.name or 'another model'}"
-    mend = "Use that model, or train a control for this one."
-    for key, found in _shape(model).items():
-        if expected.shape.get(key) != found:
-            raise TenorError(f"{trained_for} ({key} {expected.shape.get(key)}), but this model has {found}. {mend}")
+    expected, trained_for = record.fingerprint, _trained_for(record)
+    _check_shape(record, _shape(model))
     if tokenizer is not None and vocabulary_hash(tokenizer) != expected.vocabulary_sha256:
-        raise TenorError(f"{trained_for}, whose tokenizer has another vocabulary than this one. {mend}")
+        raise TenorError(f"{trained_for}, whose tokenizer has another vocabulary than this one. {_MEND}")
     found_samples = _weight_samples(model, set(expected.weight_samples))
     found_values = [value for samples in found_samples.values() for value in samples]
     expected_values = [value for name in found_samples for value in expected.weight_samples[name]]
@@ -48,6 +45,22 @@ def check_model(record: BaseModelRecord, model: PreTrainedModel, tokenizer: PreT
         torch.tensor(found_values), torch.tensor(expected_values), _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING
     ):
         warn(f"{trained_for}, and this model has the same shape but other weights. It may steer less well.")
+
+
+def check_config(record: BaseModelRecord, config: PreTrainedConfig) -> None:
+    """As much of `check_model` as can be done without the model."""
+    text = config.get_text_config()
+    _check_shape(record, {"architecture": text.model_type, "layers": text.num_hidden_layers, "width": text.hidden_size})
+
+
+def _check_shape(record: BaseModelRecord, shape: dict[str, str | int]) -> None:
+    for key, found in shape.items():
+        if (expected := record.fingerprint.shape.get(key)) != found:
+            raise TenorError(f"{_trained_for(record)} ({key} {expected}), but this model has {found}. {_MEND}")
+
+
+def _trained_for(record: BaseModelRecord) -> str:
+    return f"The control was trained for {record.name or 'another model'}"
 
 
 def check_same_base(first: BaseModelRecord, second: BaseModelRecord) -> None:

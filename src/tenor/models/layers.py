@@ -48,4 +48,11 @@ def output_projections(model: PreTrainedModel) -> list[str]:
     backbone(input_ids=token, attention_mask=token + 1, use_cache=False)
     if not last_in_layer:
         raise unsupported_model(model, "the method layers found no linear module to shift in its layers")
-    return list(last_in_layer.values())
+    return [_outside_fused_kernel(model, name) for name in last_in_layer.values()]
+
+
+def _outside_fused_kernel(model: PreTrainedModel, name: str) -> str:
+    """Mamba's kernels read `out_proj`'s weight without calling it, so PEFT refuses a LoRA there. `in_proj` takes it."""
+    mixer, _, own = name.rpartition(".")
+    is_mamba = own == "out_proj" and all(hasattr(model.get_submodule(mixer), part) for part in ("A_log", "in_proj"))
+    return f"{mixer}.in_proj" if is_mamba else name

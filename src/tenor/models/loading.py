@@ -115,6 +115,18 @@ def model_name(model: PreTrainedModel) -> str | None:
     return str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
 
 
+def whole_model_config(model: PreTrainedModel) -> Any:
+    """The config of the multimodal checkpoint that `model` is only the text part of, or None if it is the whole."""
+    if not model.name_or_path or model.config.get_text_config() is not model.config:
+        return None
+    try:
+        stored = from_pretrained(AutoConfig, "model", model.name_or_path)
+    except TenorError:
+        # A loaded model may have outlived its folder.
+        return None
+    return None if stored.get_text_config() is stored else stored
+
+
 def context_length(model: PreTrainedModel) -> int | None:
     length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.control.binding import NO_STEER, check_controls
+from tenor.control.binding import check_controls
 from tenor.control.control import Control
-from tenor.control.naming import find_label, shortest_name, split_strength
+from tenor.control.naming import api_model_name, find_label, shortest_name, steer_from_names, strengths_in_name
 from tenor.control.steer import Steer
 from tenor.models.head import Head
 from tenor.models.loading import model_name
@@ -20,8 +19,7 @@ from tenor.server.errors import ApiError
 class ServedModel:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, controls: Sequence[Control]) -> None:
         self.model, self.tokenizer, self._controls = model, tokenizer, controls
-        name = Path(model_name(model) or "model")
-        self.name = name.name if name.is_absolute() else name.as_posix()
+        self.name = api_model_name(model_name(model))
         self._created = int(time.time())
         check_controls([control.toward(control.labels[0]) for control in controls], model, tokenizer)
         # Whatever is slow or can fail happens now, and not in a request.
@@ -37,10 +35,7 @@ class ServedModel:
         if named and strengths:
             raise ApiError(400, "There is a steer in the model's name and another in 'steer'. Give one.", "steer")
         try:
-            found = [
-                (find_label(self._controls, name), strength) for name, strength in named or (strengths or {}).items()
-            ]
-            return sum((self._controls[index].toward(label, strength) for (index, label), strength in found), NO_STEER)
+            return steer_from_names(self._controls, named or (strengths or {}).items())
         except TenorError as error:
             raise ApiError(400, str(error), "model" if named else "steer") from error
 
@@ -75,6 +70,6 @@ class ServedModel:
             message = f"There is no model {shortened(model)!r} here. Use {self.name!r}, or {self.name}@LABEL=STRENGTH."
             raise ApiError(404, message, "model", "model_not_found")
         try:
-            return [split_strength(self._controls, typed) for typed in model[len(self.name) + 1 :].split(",")]
+            return strengths_in_name(self._controls, model.removeprefix(f"{self.name}@"))
         except TenorError as error:
             raise ApiError(400, str(error), "model") from error

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from tenor.control.method import Method, Trained, TrainingJob
@@ -31,23 +32,32 @@ class Layers(Method[LayersOptions]):
 
     def train(self, job: TrainingJob[LayersOptions]) -> TrainedLayers:
         assert isinstance(job, DistillationJob)
-        result, weights = distil(job), dict[str, torch.Tensor]()
+        result, weights = distil(job), dict[str, Tensor]()
         for name, (down, up) in result.factors.items():
             weights |= {name + _DOWN: down, name + _UP: up}
         return TrainedLayers(weights, job.options, texts=result.texts, tokens=result.tokens)
 
     def bind(self, trained: Trained[LayersOptions], labels: Sequence[str], model: PreTrainedModel) -> LayerIntervention:
-        modules, rank, factors = dict(model.named_modules()), trained.options.rank, {}
-        for name in (key.removesuffix(_DOWN) for key in trained.weights if key.endswith(_DOWN)):
-            down, up = trained.weights[name + _DOWN], trained.weights.get(name + _UP)
+        modules, factors = dict(model.named_modules()), label_factors(trained, labels)
+        for name, (down, up) in factors.items():
             if name not in modules or not (shape := linear_shape(modules[name])):
                 raise TenorError(f"This model has no linear module {name}. Use the model that the control is for.")
-            if up is not None and len(down) == 1:
-                # A description has one LoRA. Its absence, which is the first label, is that LoRA's negative.
-                down, up = torch.cat([down, down]), torch.cat([-up, up])
-            if up is None or (down.shape, up.shape) != ((len(labels), rank, shape[0]), (len(labels), shape[1], rank)):
+            if (down.shape[2], up.shape[1]) != shape:
                 raise TenorError(MISMATCH)
-            factors[name] = down, up
-        if not factors:
-            raise TenorError(MISMATCH)
         return LayerIntervention(factors)
+
+
+def label_factors(trained: Trained[LayersOptions], labels: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each module's name, A [labels, rank, in_features] and B [labels, out_features, rank]."""
+    expected, factors = (len(labels), trained.options.rank), {}
+    for name in (key.removesuffix(_DOWN) for key in trained.weights if key.endswith(_DOWN)):
+        down, up = trained.weights[name + _DOWN], trained.weights.get(name + _UP)
+        if up is not None and len(down) == 1:
+            # A description has one LoRA. Its absence, which is the first label, is that LoRA's negative.
+            down, up = torch.cat([down, down]), torch.cat([-up, up])
+        if up is None or down.shape[:-1] != expected or (up.shape[0], *up.shape[2:]) != expected:
+            raise TenorError(MISMATCH)
+        factors[name] = down, up
+    if not factors:
+        raise TenorError(MISMATCH)
+    return factors

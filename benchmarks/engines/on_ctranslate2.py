@@ -1,14 +1,14 @@
-"""An exported checkpoint on CTranslate2, beside the steered model in Tenor."""
+"""distilgpt2 with a linear steer folded in, on CTranslate2, beside the steered model in Tenor."""
 
+import argparse
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 
 import tenor
-from benchmarks.common import parser, print_table, read_rows
+from benchmarks.common import print_table, read_rows
 from benchmarks.comparison.contenders import timed_control
 from benchmarks.protocols import generator
 
@@ -32,16 +32,15 @@ def largest_difference(engine: Any, model: Any, rows: list[list[int]]) -> float:
     return max(float(difference.abs().max()) for difference in differences)
 
 
-if __name__ == "__main__":
-    arguments = parser(__doc__).parse_args()
+def run(arguments: argparse.Namespace, scratch: Path) -> None:
+    arguments = argparse.Namespace(**vars(arguments) | {"model": "distilbert/distilgpt2"})
     model, tokenizer = generator(arguments.model, "cpu")
     steer = tenor.load(timed_control(arguments, "linear", "sst2", 32_000)[0]).toward("positive")
     prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_sentiment/negative.jsonl", 20)]
-    with TemporaryDirectory() as folder:
-        tenor.export(model, tokenizer, steer, checkpoint := Path(folder, "exported"))
-        engine, rows = on_ctranslate2(checkpoint, Path(folder), "float32"), tokenizer(prompts).input_ids
-        sides = {"The steered model in Tenor": tenor.apply(model, steer), "The base model": model}
-        print_table(
-            ["CTranslate2 on the exported checkpoint, against", "Largest difference in a log-probability"],
-            ([name, f"{largest_difference(engine, side, rows):.4f}"] for name, side in sides.items()),
-        )
+    tenor.export(model, tokenizer, steer, checkpoint := scratch / "exported")
+    engine, rows = on_ctranslate2(checkpoint, scratch, "float32"), tokenizer(prompts).input_ids
+    sides = {"The steered model in Tenor": tenor.apply(model, steer), "The base model": model}
+    print_table(
+        ["CTranslate2 on the exported checkpoint, against", "Largest difference in a log-probability"],
+        ([name, f"{largest_difference(engine, side, rows):.4f}"] for name, side in sides.items()),
+    )

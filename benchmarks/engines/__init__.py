@@ -1,0 +1,1 @@
+"""Exports in other engines, beside the same steers in Tenor."""

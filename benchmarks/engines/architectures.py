@@ -1,0 +1,113 @@
+"""A random adapter on a tiny random model of each architecture that the format gguf admits, in llama-server.
+
+The base model goes through llama.cpp's own converter, so a weight that this rescales or reorders shows as a difference.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.common import print_table
+from benchmarks.engines.servers import EXACT, NO_PROMPT_CACHE, llama_server, post
+from tenor.exporting.gguf_adapter import ADAPTER_FILE, ARCHITECTURES, save_gguf_adapter
+from tenor.exporting.older_config import add_older_keys
+from tenor.models.layers import linear_shape, output_projections
+
+_VOCABULARY, _TOKENS = 64, list(range(5, 25))
+_COMMON = {
+    "vocab_size": _VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+_HEADS, _EXPERTS = {"head_dim": 32}, {"num_local_experts": 4, "num_experts_per_tok": 2}
+_PARTICULAR: dict[str, dict[str, Any]] = {
+    "falcon_h1": _HEADS
+    | {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 16, "mlp_multipliers": [0.7, 0.4]},
+    "gemma": _HEADS,
+    "gemma2": _HEADS | {"query_pre_attn_scalar": 32},
+    "gemma3_text": _HEADS | {"query_pre_attn_scalar": 32, "num_hidden_layers": 6},
+    "gpt2": {"n_ctx": 256},
+    "gpt_oss": _HEADS | _EXPERTS,
+    "granite": {"residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"intermediate_size": 128},
+    "ministral3": _HEADS,
+    "mixtral": _EXPERTS,
+    "qwen3": _HEADS,
+    "qwen3_5_text": _HEADS
+    | {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "qwen3_moe": _HEADS
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+}
+
+
+def _convert(folder: Path, target: Path) -> None:
+    """A random model has no tokenizer that the converter knows, so it gets one of numbers."""
+    import conversion
+    import gguf
+
+    tokens = [f"t{index}" for index in range(_VOCABULARY - 1)] + ["<0x0A>"]
+
+    def set_vocab(self: Any) -> None:
+        self.gguf_writer.add_tokenizer_model("llama")
+        self.gguf_writer.add_token_list(tokens)
+
+    config = json.loads((folder / "config.json").read_text("utf-8"))
+    converter = conversion.get_model_class(config["architectures"][0])
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": tokens}, "added_tokens": []}))
+    with patch.object(converter, "no_mtp", True, create=True):
+        made = converter(folder, gguf.LlamaFileType.ALL_F32, target, hparams=config)
+        with patch.object(type(getattr(made, "impl", made)), "set_vocab", set_vocab):
+            made.write()
+
+
+@torch.no_grad()
+def _differences(model_type: str, folder: Path) -> list[str]:
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **_COMMON | _PARTICULAR.get(model_type, {}))
+    )
+    model.eval().save_pretrained(folder)
+    add_older_keys(folder / "config.json")
+    _convert(folder, folder / "base.gguf")
+    shapes = {name: linear_shape(model.get_submodule(name)) for name in output_projections(model)}
+    lora = {name: (0.2 * torch.randn(4, shape[0]), 0.2 * torch.randn(shape[1], 4)) for name, shape in shapes.items()}
+    save_gguf_adapter(lora, model.config, folder / ADAPTER_FILE)
+
+    expected = [model(torch.tensor([_TOKENS])).logits[0, -1].log_softmax(0)]
+    for name, (down, up) in lora.items():
+        model.get_submodule(name).register_forward_hook(lambda _, x, y, change=down.T @ up.T: y + x[0] @ change)
+    expected.append(model(torch.tensor([_TOKENS])).logits[0, -1].log_softmax(0))
+    with llama_server(
+        folder, "-m", "base.gguf", "--lora", ADAPTER_FILE, "--no-warmup", *EXACT, *NO_PROMPT_CACHE
+    ) as url:
+        found = [_log_probs(url, scale) for scale in (0, 1)]
+    pairs = (*zip(found, expected, strict=True), (expected[0], expected[1]))
+    return [f"{(one - other).abs().max():.2g}" for one, other in pairs]
+
+
+def _log_probs(url: str, scale: float) -> torch.Tensor:
+    body = {"prompt": _TOKENS, "n_predict": 1, "n_probs": _VOCABULARY, "lora": [{"id": 0, "scale": scale}]}
+    likeliest = post(f"{url}/completion", body)["completion_probabilities"][0]["top_logprobs"]
+    return torch.tensor([each["logprob"] for each in sorted(likeliest, key=lambda each: each["id"])])
+
+
+def run(arguments: argparse.Namespace, scratch: Path) -> None:
+    sys.path[:0] = [str(arguments.llama_source), str(arguments.llama_source / "gguf-py")]
+    rows = ([model_type, *_differences(model_type, scratch / model_type)] for model_type in ARCHITECTURES)
+    print_table(["Largest difference", "With no adapter", "With the adapter", "The adapter's own effect"], rows)

@@ -1,0 +1,85 @@
+"""PEFT adapters made on demand, from model names such as MODEL@pirate=0.8,child. No name is ever taken as a path."""
+
+import threading
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from transformers import AutoConfig
+
+from tenor.control.control import Control, load
+from tenor.control.naming import api_model_name, shortest_name, steer_from_names, strengths_in_name
+from tenor.control.storage import MANIFEST
+from tenor.exporting.peft_adapter import save_adapter
+from tenor.exporting.weights import check_method, mixed_lora
+from tenor.models.fingerprint import check_config
+from tenor.models.loading import from_pretrained
+from tenor.runtime.atomic_files import new_folder
+from tenor.runtime.errors import TenorError, warn
+
+_MAX_NAME_LENGTH = 4096
+
+
+class AdapterStore:
+    """It keeps an adapter for each label at strength 1, and for at most `max_adapters` other names.
+
+    None is ever deleted while the process lives. vLLM remembers each name's folder for good, and reads it again
+    whenever the adapter has left its cache. A folder that was gone by then would stop the engine.
+    """
+
+    def __init__(self, controls_folder: Path, max_adapters: int) -> None:
+        self._controls, self._max_adapters = _load_controls(controls_folder.expanduser()), max_adapters
+        self._labels = {shortest_name(self._controls, each, label) for each in self._controls for label in each.labels}
+        self._folders: dict[str, Path] = {}
+        self._counted = 0
+        self._lock = threading.Lock()
+
+    def adapter_for(self, base_model: str, name: str) -> Path | None:
+        """The folder of the adapter that `name` asks for, or None if it does not name a steer of this model."""
+        models = filter(None, (base_model, *(control.base_model for control in self._controls)))
+        prefixes = [f"{spelling}@" for model in models for spelling in (model, api_model_name(model))]
+        if len(name) > _MAX_NAME_LENGTH or not (prefix := next(filter(name.startswith, prefixes), None)):
+            return None
+        with self._lock:
+            if name not in self._folders:
+                self._folders[name] = self._new_adapter(base_model, name.removeprefix(prefix))
+            return self._folders[name]
+
+    def _new_adapter(self, base_model: str, typed: str) -> Path:
+        steer = steer_from_names(self._controls, strengths_in_name(self._controls, typed))
+        is_counted = typed not in self._labels
+        if is_counted and self._counted >= self._max_adapters:
+            raise TenorError(
+                f"{self._max_adapters} names are in use already. Use one of those, or raise TENOR_MAX_ADAPTERS and "
+                "start vLLM again."
+            )
+        config = from_pretrained(AutoConfig, "model", base_model)
+        for control, _ in steer._terms:
+            check_config(control._description.base_model, config)
+        if not (lora := mixed_lora(steer)):
+            # At strength 0 there must still be an adapter, so it is one that adds nothing.
+            any_steer = self._controls[0].toward(self._controls[0].labels[0])
+            lora = {name: (down, 0 * up) for name, (down, up) in mixed_lora(any_steer).items()}
+        with new_folder(folder := Path(self._scratch.name, str(len(self._folders) + 1))) as staged:
+            save_adapter(lora, base_model, staged, in_multimodal=config.get_text_config() is not config)
+        self._counted += is_counted
+        return folder
+
+    @cached_property
+    def _scratch(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix="tenor-adapters-")
+
+
+def _load_controls(folder: Path) -> list[Control]:
+    """The folder itself if it is a control, or else the controls directly in it."""
+    manifests = [*folder.glob(MANIFEST)] or sorted(folder.glob(f"[!.]*/{MANIFEST}"))
+    controls = []
+    for control in (load(manifest.parent) for manifest in manifests):
+        try:
+            check_method(control, "peft")
+            controls.append(control)
+        except TenorError as error:
+            warn(f"Left out of vLLM: {error}")
+    if not controls:
+        raise TenorError(f"TENOR_CONTROLS names {folder}, which has no control of the method layers in it.")
+    return controls

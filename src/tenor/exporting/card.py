@@ -1,0 +1,56 @@
+"""An export's model card, with the commands that run it in each engine."""
+
+import re
+import shlex
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from tenor.control.binding import bind_steer
+from tenor.control.card import render_card
+from tenor.control.steer import Steer
+from tenor.models.loading import model_name
+from tenor.runtime.logging import printable
+from tenor.runtime.version import VERSION
+
+_LIBRARIES = {"checkpoint": "transformers", "peft": "peft", "gguf": "gguf"}
+
+
+def export_card(format: str, model: PreTrainedModel, steer: Steer, **values: Any) -> str:
+    templates, base = files("tenor.exporting") / "templates", model_name(model)
+    template = "\n".join((templates / f"{part}.md.jinja").read_text("utf-8") for part in ("head", format, "foot"))
+    return render_card(
+        template,
+        _LIBRARIES[format],
+        base,
+        name=Path(base).name if base else "A model",
+        version=VERSION,
+        strengths=steer._named_strengths(),
+        penalty=bind_steer(steer, model).repetition_penalty,
+        base=base or "BASE_MODEL",
+        served_name=served_name(steer),
+        check=f"tenor export {_steer_flags(steer)} --check",
+        shell=_shell_word,
+        **values,
+    )
+
+
+def served_name(steer: Steer) -> str:
+    """The name that the card's commands serve `steer` under. Every engine accepts it."""
+    words = [f"{'away-from-' * (strength < 0)}{label}" for (_, label), strength in steer._terms.items()]
+    return "-".join(re.findall("[a-z0-9]+", "-".join(words).lower()))[:60].strip("-") or "steered"
+
+
+def _steer_flags(steer: Steer) -> str:
+    controls = dict.fromkeys(control for control, _ in steer._terms)
+    flags = [f"--control {_shell_word(control._source or 'FOLDER')}" for control in controls]
+    for label, strength in steer._named_strengths().items():
+        flags.append(f"--{'toward' if strength > 0 else 'away-from'} {_shell_word(f'{label}={abs(strength):g}')}")
+    return " ".join(flags)
+
+
+def _shell_word(text: str) -> str:
+    """On one line, so that it cannot end the card's code block."""
+    return shlex.quote(" ".join(printable(text).splitlines()))

@@ -1,0 +1,147 @@
+"""Whether a running engine is steered as meant, from its log-probabilities beside Tenor's.
+
+Quantisation alone moves a log-probability by as much as a steer may, so a plain tolerance cannot tell. But it moves
+them in directions that have nothing to do with the steer. So the engine's change from the base model is split into
+the part that follows the steer's own change, and the rest.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.control.steer import Steer
+from tenor.engine.view import apply
+from tenor.exporting.engine_client import Continuation, EngineClient
+from tenor.models.encoding import encode_prompt
+from tenor.runtime.errors import TenorError
+from tenor.training.trial import stock_prompts
+
+_PROMPTS, _NEW_TOKENS = 8, 12
+# Float16 weights and caches stay below this.
+_ROUNDING = 0.05
+# How far the share may be from 1, or from 0 for an unsteered engine.
+_SHARE_TOLERANCE = 0.15
+# The most that the rest may be, against the steer's own change.
+_MAX_REST = 0.7
+
+
+@dataclass(frozen=True)
+class Comparison:
+    positions: int
+    # In any log-probability that the engine gave.
+    largest_difference: float
+    largest_difference_from_base: float
+    # How much of the steer's change the engine shows: 1 is all of it, and 0 is none.
+    share: float
+    # The size of the engine's other changes, where the steer's change has size 1.
+    rest: float
+    # Tenor's count and the engine's, for a prompt where they differ.
+    prompt_lengths: tuple[int, int] | None
+
+    @property
+    def is_steered_as_meant(self) -> bool:
+        return not self.prompt_lengths and abs(self.share - 1) <= _SHARE_TOLERANCE and self.rest <= _MAX_REST
+
+    def verdict(self) -> str:
+        if self.prompt_lengths:
+            return (
+                "The engine reads another prompt: {1} tokens where Tenor has {0}. Its chat template, system prompt or "
+                "tokenizer is not the model's own."
+            ).format(*self.prompt_lengths)
+        if self.is_steered_as_meant:
+            rounding = " It differs by more than rounding, which is right only if its weights have 8 bits or fewer, or "
+            return "The engine is steered as meant." + (rounding + "are bfloat16.") * (
+                self.largest_difference > _ROUNDING
+            )
+        if abs(self.share) <= _SHARE_TOLERANCE and self.rest <= _MAX_REST:
+            return "The engine is not steered. Check that it has loaded the export, and that --served-as names it."
+        if self.rest <= _MAX_REST:
+            return f"The engine is steered otherwise: it shows {self.share:.0%} of this steer. Check its strengths."
+        return (
+            "The engine is far from both this steer and the base model. It runs another steer or model, or its "
+            "quantisation is too coarse for so weak a steer."
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"Over {self.positions} tokens, the engine shows {self.share:.0%} of the steer's effect. Its "
+            f"log-probabilities differ by at most {self.largest_difference:.2g} from the steered model's, and "
+            f"{self.largest_difference_from_base:.2g} from the base model's.\n{self.verdict()}"
+        )
+
+
+@torch.inference_mode()
+def compare_engine(
+    engine: EngineClient, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer
+) -> Comparison:
+    """The engine continues each prompt greedily, and Tenor reads that same text with the steer and without."""
+    chat, steered, vocabulary = bool(tokenizer.chat_template), apply(model, steer, guard=None), _Vocabulary(tokenizer)
+    rows: list[Tensor] = []
+    prompt_lengths = None
+    for prompt in stock_prompts()["requests" if chat else "openings"][:_PROMPTS]:
+        tokens, continuation = encode_prompt(tokenizer, prompt, chat), engine.continuation(prompt, chat, _NEW_TOKENS)
+        if continuation.prompt_tokens not in (None, len(tokens)):
+            prompt_lengths = len(tokens), continuation.prompt_tokens or 0
+        rows += _side_by_side(continuation, tokens, vocabulary, steered, model)
+    if not rows:
+        raise TenorError("The engine gave no log-probabilities for this model's tokens, so it cannot be checked.")
+    found, meant, base = torch.cat(rows, dim=1)
+    # Only differences among a position's tokens matter, and a likely token counts for more than a rare one.
+    shown, intended = torch.cat([_weighted_changes(*row) for row in rows], dim=1)
+    if not intended.any():
+        raise TenorError("This steer does not change the model, so there is nothing to check.")
+    share = shown.dot(intended) / intended.dot(intended)
+    return Comparison(
+        positions=len(rows),
+        largest_difference=float((found - meant).abs().max()),
+        largest_difference_from_base=float((found - base).abs().max()),
+        share=float(share),
+        rest=float((shown - share * intended).norm() / intended.norm()),
+        prompt_lengths=prompt_lengths,
+    )
+
+
+class _Vocabulary:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+
+    def find(self, token: int | str) -> int | None:
+        if isinstance(token, int):
+            return token if 0 <= token < len(self._tokenizer) else None
+        return self._by_text.get(token)
+
+    @cached_property
+    def _by_text(self) -> dict[str, int]:
+        # Each token is decoded after another, since a tokenizer may drop the space that begins a text.
+        first = self._tokenizer.encode("a", add_special_tokens=False)
+        pairs = [first, *([*first, token] for token in range(len(self._tokenizer)))]
+        lead, *texts = self._tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
+        # Part of a character has no text of its own. Where a byte and a whole token share one, the token comes later.
+        return {text.removeprefix(lead): token for token, text in enumerate(texts) if "\ufffd" not in text}
+
+
+def _side_by_side(
+    continuation: Continuation, prompt: list[int], vocabulary: _Vocabulary, *models: PreTrainedModel
+) -> Iterator[Tensor]:
+    """For each position, the engine's log-probabilities and then each model's, of the engine's likeliest tokens."""
+    tokens = list(prompt)
+    for position in continuation.positions[:-1]:
+        if (token := vocabulary.find(position.chosen)) is None:
+            break
+        tokens.append(token)
+    inputs = torch.tensor([tokens], device=models[0].device)
+    own = torch.stack([model(inputs).logits[0, len(prompt) - 1 :].float().log_softmax(1).cpu() for model in models], 1)
+    for position, log_probs in zip(continuation.positions, own, strict=False):
+        known = {index: v for token, v in position.log_probs.items() if (index := vocabulary.find(token)) is not None}
+        if known:
+            yield torch.cat([torch.tensor([list(known.values())]), log_probs[:, list(known)]])
+
+
+def _weighted_changes(found: Tensor, meant: Tensor, base: Tensor) -> Tensor:
+    """The engine's change from the base model, and the steer's [2, tokens]."""
+    changes, weights = torch.stack([found - base, meant - base]), ((meant + base) / 4).softmax(0)
+    return (changes - (changes * weights).sum(1, keepdim=True)) * weights.sqrt()

@@ -1,0 +1,75 @@
+"""A steer as plain weights: one LoRA for a mix of `layers` steers, and one matrix for a mix of `linear` ones."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import PreTrainedModel
+
+from tenor.control.control import Control
+from tenor.control.steer import Steer
+from tenor.exporting.formats import METHODS_OF
+from tenor.interventions.protocols import HeadIntervention
+from tenor.methods.layers import label_factors
+from tenor.runtime.errors import TenorError
+
+# For each module's name, A [rank, in_features] and B [out_features, rank]. The module's output gains B·A·x.
+Lora = dict[str, tuple[Tensor, Tensor]]
+
+
+def check_exportable(steer: Steer, format: str) -> None:
+    if not steer._terms:
+        raise TenorError("There is no steer to export. Point a control at a label, with a strength above 0.")
+    for control, _ in steer._terms:
+        check_method(control, format)
+
+
+def check_method(control: Control, format: str) -> None:
+    if control.method in METHODS_OF[format]:
+        return
+    teacher, student = shlex.quote(control._source or "FOLDER"), shlex.quote(f"{control._name}-layers")
+    raise TenorError(
+        f"{control._name} is a {control.method} control, which cannot be exported as "
+        f"{'a checkpoint' if format == 'checkpoint' else 'an adapter'}. Teach it to a layers control, and use that: "
+        f"tenor train --teacher {teacher} -o {student}"
+    )
+
+
+def mixed_lora(steer: Steer) -> Lora:
+    """The LoRAs of the `layers` steers side by side, each B times its strength. Every module has the same rank."""
+    parts: defaultdict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for control, label, strength in _aims(steer, "layers"):
+        for name, (down, up) in label_factors(control._trained(), control.labels).items():
+            parts[name].append((down[label].float().cpu(), strength * up[label].float().cpu()))
+    rank = max((sum(len(down) for down, _ in pairs) for pairs in parts.values()), default=0)
+    lora = {}
+    for name, pairs in parts.items():
+        down, up = torch.cat([down for down, _ in pairs]), torch.cat([up for _, up in pairs], dim=1)
+        lora[name] = pad(down, (0, 0, 0, rank - len(down))), pad(up, (0, rank - len(down)))
+    return lora
+
+
+def rank_of(lora: Lora) -> int:
+    return max(len(down) for down, _ in lora.values())
+
+
+def mixed_head_matrix(steer: Steer, model: PreTrainedModel) -> Tensor | None:
+    """M [hidden_size, hidden_size], where the `linear` steers together turn the head's input h into h + hM."""
+    matrices = []
+    for control, label, strength in _aims(steer, "linear"):
+        intervention = control._intervention(model)
+        matrix = intervention.matrix(label) if isinstance(intervention, HeadIntervention) else None
+        assert matrix is not None
+        matrices.append(strength * matrix.cpu())
+    return torch.stack(matrices).sum(0) if matrices else None
+
+
+def _aims(steer: Steer, method: str) -> Iterator[tuple[Control, int, float]]:
+    """Each label's index and strength. Weights cannot fade, so the strength is at the control's constant level."""
+    for control, strengths in steer._label_strengths().items():
+        for index, (label, strength) in enumerate(zip(control.labels, strengths, strict=True)):
+            if strength and control.method == method:
+                yield control, index, strength * control._generation.level(label, constant=True)

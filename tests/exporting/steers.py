@@ -1,0 +1,33 @@
+"""Steers with random weights, which exports must carry as exactly as trained ones."""
+
+import torch
+
+from tenor.control.control import Control
+from tenor.models.fingerprint import record_model
+from tenor.models.layers import linear_shape, output_projections
+from tests import tiny
+
+TOKENS = list(range(10, 30))
+
+
+def random_control(model, label="pirate", seed=0, rank=2, described=True, size=0.2):
+    """A described control has one LoRA. Any other has one for each label."""
+    random, weights, count = torch.Generator().manual_seed(seed), {}, 1 if described else 2
+    for name in output_projections(model):
+        inputs, outputs = linear_shape(model.get_submodule(name))
+        weights[f"{name}.lora_a"] = size * torch.randn(count, rank, inputs, generator=random)
+        weights[f"{name}.lora_b"] = size * torch.randn(count, outputs, rank, generator=random)
+    description = tiny.trained("layers")[1]._description
+    changes = {
+        "labels": {f"not {label}": 1, label: 1},
+        "options": description.options | {"rank": rank, "level": 0.9},
+        "base_model": record_model(model, tiny.tokenizer()),
+        "generation": None,
+    }
+    return Control(description.model_copy(update=changes), weights, label)
+
+
+def mix(model):
+    """Of two ranks, toward one label and away from another."""
+    pirate, child = random_control(model), random_control(model, "child", seed=1, rank=3, described=False)
+    return pirate.toward("pirate", 0.8) + child.away_from("child", 0.4)

@@ -1,0 +1,102 @@
+import json
+import shlex
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+import tenor
+from tenor import TenorError
+from tenor.exporting import formats
+from tenor.exporting.ollama import go_template
+from tests import tiny
+from tests.exporting.steers import TOKENS, mix, random_control
+
+EVERY_ARCHITECTURE = [*tiny.ARCHITECTURES, *tiny.ODD_ARCHITECTURES, *tiny.UNCHUNKED_ARCHITECTURES]
+
+
+@pytest.mark.parametrize("architecture", EVERY_ARCHITECTURE)
+def test_peft_gives_the_steered_log_probabilities(architecture, tokenizer, tmp_path):
+    steer = mix(model := tiny.model(architecture))
+    tenor.export(model, tokenizer, steer, tmp_path, format="peft")
+    expected = tiny.own_log_probs(tenor.apply(model, steer), TOKENS)
+    assert (expected - tiny.own_log_probs(model, TOKENS)).abs().max() > 0.01
+    found = tiny.own_log_probs(PeftModel.from_pretrained(model, tmp_path), TOKENS)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_holds_only_the_labels_that_are_steered_toward(tokenizer, tmp_path):
+    tenor.export(model := tiny.model("llama"), tokenizer, mix(model), tmp_path, format="peft")
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 2 + 3
+
+
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
+def test_an_adapter_for_the_text_part_has_the_names_of_the_whole_model_too(tokenizer, tmp_path):
+    model = tiny.saved_multimodal("llama4", tmp_path / "base")
+    tenor.export(model, tokenizer, steer := mix(model), tmp_path / "out", format="peft")
+    names = load_file(tmp_path / "out/adapter_model.safetensors").keys()
+    assert "base_model.model.language_model.model.layers.0.self_attn.o_proj.lora_A.weight" in names
+    expected = tiny.own_log_probs(tenor.apply(model, steer), TOKENS)
+    torch.testing.assert_close(tiny.own_log_probs(PeftModel.from_pretrained(model, tmp_path / "out"), TOKENS), expected)
+
+
+@pytest.mark.parametrize("format, method", [("peft", "linear"), ("gguf", "chrt"), ("checkpoint", "dexperts")])
+def test_any_other_control_is_refused_with_the_command_that_converts_it(format, method, run, tmp_path):
+    tiny.trained(method)[1].save_pretrained(folder := tmp_path / "my control")
+    arguments = "--toward", "digits", "--model", "never/loaded", "--format", format, "-o", tmp_path / "out"
+    status, _, error = run("export", "--control", folder, *arguments)
+    assert status == 2 and f"tenor train --teacher {shlex.quote(str(folder))} -o 'my control-layers'" in error
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_wrong_format_a_missing_extra_and_no_steer_are_refused(tokenizer, tmp_path, monkeypatch):
+    steer = mix(model := tiny.model("llama"))
+    monkeypatch.setattr(formats, "find_spec", lambda name: None)
+    for given, format, message in [
+        (steer, "pfet", "mean 'peft'"),
+        (steer, "gguf", "extra"),
+        (0 * steer, "peft", "no steer"),
+    ]:
+        with pytest.raises(TenorError, match=message):
+            tenor.export(model, tokenizer, given, tmp_path / "out", format=format)
+    assert not any(tmp_path.iterdir())
+
+
+def test_gguf_refuses_an_architecture_that_has_not_been_checked(tokenizer, tmp_path):
+    model = tiny.model("llama")
+    model.config.model_type = "newcomer"
+    with pytest.raises(TenorError, match="convert_lora_to_gguf"):
+        tenor.export(model, tokenizer, mix(model), tmp_path / "out", format="gguf")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["checkpoint", "peft", "gguf"])
+def test_a_label_stays_text_in_the_cards_commands(format, tokenizer, tmp_path):
+    label = "x'; $(rm -r .) ``` <b>"
+    model = tiny.model("llama")
+    tenor.export(model, tokenizer, random_control(model, label).toward(label, 0.5), tmp_path, format=format)
+    lines = (tmp_path / "README.md").read_text().splitlines()
+    checks = [shlex.split(line) for line in lines if line.startswith("tenor export")]
+    assert checks and all(words[words.index("--toward") + 1] == f"{label}=0.5" for words in checks)
+    assert all("$(" not in line for line in lines if line.startswith(("ollama", "vllm", "llama-server")))
+
+
+def test_the_modelfile_keeps_the_templates_own_system_prompt():
+    tokenizer = tiny.tokenizer(chat=True)
+    tokenizer.chat_template = '{% if messages[0].role != "system" %}Be """kind"""{% endif %}' + tiny.CHAT_TEMPLATE
+    assert go_template(tokenizer) == (
+        '{{ if .System }}{{ "<|turn|>system: " }}{{ .System }}{{ "<|end|>\\n<|turn|>user: " }}'
+        '{{ else }}{{ "Be \\"\\"\\"kind\\"\\"\\"<|turn|>user: " }}{{ end }}'
+        '{{ range $i, $_ := .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ "<|end|>\\n<|turn|>assistant: " }}'
+        '{{ else }}{{ if eq .Role "assistant" }}{{ .Content }}{{ "<|end|>\\n<|turn|>user: " }}'
+        "{{ else }}{{ end }}{{ end }}{{ end }}"
+    )
+
+
+def test_a_template_that_is_more_than_fixed_text_is_left_to_the_user(tmp_path):
+    tokenizer, model = tiny.tokenizer(chat=True), tiny.model("llama")
+    tokenizer.chat_template = "{% for message in messages %}{{ loop.index }}. {{ message.content }}{% endfor %}"
+    tenor.export(model, tokenizer, mix(model), tmp_path, format="gguf")
+    assert "Add a TEMPLATE here" in (modelfile := (tmp_path / "Modelfile").read_text())
+    assert "\nTEMPLATE" not in modelfile and "ADAPTER ./adapter.gguf" in modelfile

@@ -1,0 +1,98 @@
+"""The plugin against a stand-in for the three names that it takes from vLLM. `benchmarks.engines vllm` runs vLLM."""
+
+import asyncio
+import sys
+from importlib.metadata import entry_points
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import tenor
+from tenor import TenorError, TenorWarning
+from tenor.server.served_model import ServedModel
+from tests import tiny
+from tests.exporting.steers import TOKENS, random_control
+
+
+def register():
+    (plugin,) = entry_points(group="vllm.general_plugins", name="tenor")
+    plugin.load()()
+
+
+@pytest.fixture
+def folder(tmp_path, model_folder):
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    random_control(model).save_pretrained(tmp_path / "controls/pirate")
+    random_control(model, "child", seed=1, described=False).save_pretrained(tmp_path / "controls/child")
+    return tmp_path / "controls"
+
+
+@pytest.fixture
+def start(monkeypatch, folder, model_folder):
+    """Registers the plugin, and returns what resolves a name."""
+    resolvers = {}
+    registry = SimpleNamespace(register_resolver=resolvers.__setitem__)
+    resolver = SimpleNamespace(LoRAResolver=object, LoRAResolverRegistry=registry)
+    monkeypatch.setitem(sys.modules, "vllm.lora.resolver", resolver)
+    monkeypatch.setitem(sys.modules, "vllm.lora.request", SimpleNamespace(LoRARequest=SimpleNamespace))
+
+    def start(base=model_folder, **environment):
+        for name, value in ({"TENOR_CONTROLS": folder} | environment).items():
+            monkeypatch.setenv(name, str(value))
+        register()
+        return lambda name: asyncio.run(resolvers["tenor"].resolve_lora(str(base), name))
+
+    return start
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("typed", ["pirate", "pirate=0.8,child", "child:child=-0.5, pirate=2", "pirate=0"])
+def test_a_name_means_what_it_does_to_tenor_serve(typed, start, folder, model_folder, tokenizer):
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    served = ServedModel(model, tokenizer, [tenor.load(folder / name) for name in ("pirate", "child")])
+    expected = tiny.own_log_probs(tenor.apply(model, served.steer(name := f"{served.name}@{typed}", None)), TOKENS)
+    request = start()(name)
+    assert request.lora_name == name and request.lora_int_id > 0
+    found = tiny.own_log_probs(PeftModel.from_pretrained(model, request.lora_path), TOKENS)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_no_name_is_a_path_and_a_wrong_one_is_logged(start, folder, model_folder, caplog):
+    random_control(tiny.model(), "secret").save_pretrained(outside := folder.parent / "secret")
+    resolve = start()
+    for typed in ("../secret", "../secret:secret", f"{outside}:secret", "", "pirate=nan", "pirate=1e9", "pirat"):
+        assert resolve(f"{model_folder}@{typed}") is None
+    assert "Unknown label 'pirat'" in caplog.text
+    assert [resolve(name) for name in (str(outside), "pirate", "other@pirate")] == [None] * 3
+
+
+def test_it_keeps_a_bounded_number_and_never_takes_one_back(start, model_folder, caplog):
+    resolve = start(TENOR_MAX_ADAPTERS=2)
+    first, second, third = (resolve(f"{model_folder}@pirate=0.{digit}") for digit in (1, 2, 3))
+    assert third is None and "TENOR_MAX_ADAPTERS" in caplog.text
+    assert resolve(first.lora_name) == first and first.lora_int_id != second.lora_int_id
+    assert resolve(f"{model_folder}@child")
+
+
+def test_a_control_for_another_model_is_not_applied(start, tmp_path, caplog):
+    tiny.model(num_hidden_layers=3).save_pretrained(other := tmp_path / "other")
+    assert start(other)(f"{other}@pirate") is None and "layers 2" in caplog.text
+
+
+def test_the_operators_mistakes_show_at_the_start(start, folder, control, tmp_path):
+    control.save_pretrained(folder / "teacher")
+    with pytest.warns(TenorWarning, match="--teacher"):
+        start()
+    with pytest.raises(TenorError, match="no control"):
+        start(TENOR_CONTROLS=tmp_path / "missing")
+    with pytest.raises(TenorError, match="whole number"):
+        start(TENOR_MAX_ADAPTERS="many")
+
+
+def test_it_needs_nothing_of_vllm_until_a_folder_is_named(monkeypatch):
+    monkeypatch.delenv("TENOR_CONTROLS", raising=False)
+    register()
+    assert "vllm" not in sys.modules
