@@ -70,7 +70,8 @@ def _convert(folder: Path, target: Path) -> None:
     config = json.loads((folder / "config.json").read_text("utf-8"))
     converter = conversion.get_model_class(config["architectures"][0])
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": tokens}, "added_tokens": []}))
-    with patch.object(converter, "no_mtp", True, create=True):
+    # For Qwen3.5: there is no draft head, and an older llama-server cannot read fused input projections.
+    with patch.multiple(converter, no_mtp=True, _SHARED_INPUT_MERGES=(), create=True):
         made = converter(folder, gguf.LlamaFileType.ALL_F32, target, hparams=config)
         with patch.object(type(getattr(made, "impl", made)), "set_vocab", set_vocab):
             made.write()

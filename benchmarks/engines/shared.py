@@ -18,11 +18,15 @@ def voice_control(arguments: argparse.Namespace, voice: str) -> tenor.Control:
     return tenor.load(described(arguments, voice)[0])
 
 
+def convert(arguments: argparse.Namespace, source: Path, precision: str, target: Path) -> None:
+    command = [sys.executable, arguments.llama_source / "convert_hf_to_gguf.py", source, "--outtype", precision]
+    subprocess.run([*command, "--outfile", target], check=True)
+
+
 def base_gguf(arguments: argparse.Namespace, precision: str) -> Path:
     if not (path := cache_path(arguments, "gguf", precision).with_suffix(".gguf")).exists():
         source = snapshot_download(arguments.model, allow_patterns=["*.json", "model*.safetensors", "tokenizer.model"])
-        command = [sys.executable, arguments.llama_source / "convert_hf_to_gguf.py", source, "--outtype", precision]
-        subprocess.run([*command, "--outfile", (unfinished := path.with_suffix(".part"))], check=True)
+        convert(arguments, Path(source), precision, unfinished := path.with_suffix(".part"))
         unfinished.rename(path)
     return path
 

@@ -47,7 +47,8 @@ def write_checkpoint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase,
         )
     for caution in cautions:
         warn(caution)
-    write_modelfile(folder, ["FROM ."], tokenizer, steered.generation_config)
+    # Ollama can import the folder itself, but then splits text otherwise than some tokenizers do.
+    write_modelfile(folder, ["FROM ./steered.gguf"], tokenizer, steered.generation_config)
     return export_card("checkpoint", model, steer, has_own_head=matrix is not None, cautions=cautions)
 
 

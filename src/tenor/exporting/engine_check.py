@@ -81,13 +81,18 @@ def compare_engine(
     """The engine continues each prompt greedily, and Tenor reads that same text with the steer and without."""
     chat, steered, vocabulary = bool(tokenizer.chat_template), apply(model, steer, guard=None), _Vocabulary(tokenizer)
     rows: list[Tensor] = []
+    misread_rows: list[Tensor] = []
     prompt_lengths = None
     for prompt in stock_prompts()["requests" if chat else "openings"][:_PROMPTS]:
         tokens, continuation = encode_prompt(tokenizer, prompt, chat), engine.continuation(prompt, chat, _NEW_TOKENS)
-        if continuation.prompt_tokens not in (None, len(tokens)):
-            prompt_lengths = len(tokens), continuation.prompt_tokens or 0
-        rows += _side_by_side(continuation, tokens, vocabulary, steered, model)
-    if not rows:
+        compared = _side_by_side(continuation, tokens, vocabulary, steered, model)
+        if continuation.prompt_tokens is None or continuation.prompt_tokens == len(tokens):
+            rows += compared
+        else:
+            misread_rows += compared
+            prompt_lengths = len(tokens), continuation.prompt_tokens
+    # Only a prompt that both read alike shows whether the weights are right.
+    if not (rows := rows or misread_rows):
         raise TenorError("The engine gave no log-probabilities for this model's tokens, so it cannot be checked.")
     found, meant, base = torch.cat(rows, dim=1)
     # Only differences among a position's tokens matter, and a likely token counts for more than a rare one.
