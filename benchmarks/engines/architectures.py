@@ -110,5 +110,6 @@ def _log_probs(url: str, scale: float) -> torch.Tensor:
 
 def run(arguments: argparse.Namespace, scratch: Path) -> None:
     sys.path[:0] = [str(arguments.llama_source), str(arguments.llama_source / "gguf-py")]
-    rows = ([model_type, *_differences(model_type, scratch / model_type)] for model_type in ARCHITECTURES)
+    # The folders are numbered, since llama.cpp looks for certain tokens in a model that is named like Phi-3.
+    rows = ([kind, *_differences(kind, scratch / str(number))] for number, kind in enumerate(ARCHITECTURES))
     print_table(["Largest difference", "With no adapter", "With the adapter", "The adapter's own effect"], rows)

@@ -33,7 +33,7 @@ def base_gguf(arguments: argparse.Namespace, precision: str) -> Path:
 
 def version_of(*command: str) -> str:
     found = subprocess.run(command, capture_output=True, text=True, check=True)
-    return " ".join((found.stdout + found.stderr).split())
+    return (found.stdout or found.stderr).splitlines()[0]
 
 
 def print_comparisons(title: str, comparisons: Iterable[tuple[str, Comparison]]) -> None:
