@@ -56,6 +56,22 @@ def test_the_command_unties_the_head_and_writes_a_card(run, model_folder, tmp_pa
     assert "already holds other things" in run(*arguments)[2]
 
 
+def test_another_packages_method_folds_if_its_shift_is_a_matrix(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("tenor.exporting.weights.is_built_in", lambda name: False)
+    model, control = tiny.trained("chrt")
+    steer = control.with_options(guard=None).toward("digits")
+    with pytest.raises(TenorError, match="tenor train --teacher"):
+        tenor.export(model, tokenizer, steer, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+    intervention = type(control._intervention(model))
+    monkeypatch.setattr(intervention, "matrix", lambda self, label: torch.eye(model.config.hidden_size))
+    tenor.export(model, tokenizer, steer, tmp_path / "out")
+    scale = 1 + control._generation.level("digits", constant=True)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(exported.lm_head.weight, scale * model.lm_head.weight)
+
+
 def test_losing_a_guard_is_warned_of(tokenizer, tmp_path):
     model, control = tiny.trained("linear")
     with pytest.warns(TenorWarning, match="--guard off"):

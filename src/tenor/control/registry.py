@@ -34,6 +34,10 @@ def method_names() -> list[str]:
     return list(_registered())
 
 
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
+
+
 def find_method(name: str) -> Method[Any]:
     points = _registered()
     if name not in points:

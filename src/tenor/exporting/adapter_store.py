@@ -1,11 +1,11 @@
 """PEFT adapters made on demand, from model names such as MODEL@pirate=0.8,child. No name is ever taken as a path."""
 
 import threading
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from tenor.control.control import Control, load
 from tenor.control.naming import api_model_name, shortest_name, steer_from_names, strengths_in_name
@@ -53,7 +53,7 @@ class AdapterStore:
                 f"{self._max_adapters} names are in use already. Use one of those, or raise TENOR_MAX_ADAPTERS and "
                 "start vLLM again."
             )
-        config = from_pretrained(AutoConfig, "model", base_model)
+        config = _config_of(base_model)
         for control, _ in steer._terms:
             check_config(control._description.base_model, config)
         if not (lora := mixed_lora(steer)):
@@ -68,6 +68,11 @@ class AdapterStore:
     @cached_property
     def _scratch(self) -> TemporaryDirectory[str]:
         return TemporaryDirectory(prefix="tenor-adapters-")
+
+
+@cache
+def _config_of(base_model: str) -> PreTrainedConfig:
+    return from_pretrained(AutoConfig, "model", base_model)
 
 
 def _load_controls(folder: Path) -> list[Control]:

@@ -18,7 +18,7 @@ from tenor.engine.view import apply
 from tenor.exporting.engine_client import Continuation, EngineClient
 from tenor.models.encoding import encode_prompt
 from tenor.runtime.errors import TenorError
-from tenor.training.trial import stock_prompts
+from tenor.training.trial import trial_prompts
 
 _PROMPTS, _NEW_TOKENS = 8, 12
 # Float16 weights and caches stay below this.
@@ -52,11 +52,13 @@ class Comparison:
                 "The engine reads another prompt: {1} tokens where Tenor has {0}. Its chat template, system prompt or "
                 "tokenizer is not the model's own."
             ).format(*self.prompt_lengths)
-        if self.is_steered_as_meant:
-            rounding = " It differs by more than rounding, which is right only if its weights have 8 bits or fewer, or "
-            return "The engine is steered as meant." + (rounding + "are bfloat16.") * (
-                self.largest_difference > _ROUNDING
+        if self.is_steered_as_meant and self.largest_difference > _ROUNDING:
+            return (
+                "The engine is steered as meant. It differs by more than rounding, which is right only if its weights "
+                "have 8 bits or fewer, or are bfloat16."
             )
+        if self.is_steered_as_meant:
+            return "The engine is steered as meant."
         if abs(self.share) <= _SHARE_TOLERANCE and self.rest <= _MAX_REST:
             return "The engine is not steered. Check that it has loaded the export, and that --served-as names it."
         if self.rest <= _MAX_REST:
@@ -83,7 +85,7 @@ def compare_engine(
     rows: list[Tensor] = []
     misread_rows: list[Tensor] = []
     prompt_lengths = None
-    for prompt in stock_prompts()["requests" if chat else "openings"][:_PROMPTS]:
+    for prompt in trial_prompts()["requests" if chat else "openings"][:_PROMPTS]:
         tokens, continuation = encode_prompt(tokenizer, prompt, chat), engine.continuation(prompt, chat, _NEW_TOKENS)
         compared = _side_by_side(continuation, tokens, vocabulary, steered, model)
         if continuation.prompt_tokens is None or continuation.prompt_tokens == len(tokens):

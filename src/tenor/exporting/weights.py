@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from tenor.control.control import Control
+from tenor.control.registry import is_built_in
 from tenor.control.steer import Steer
-from tenor.exporting.formats import METHODS_OF
 from tenor.interventions.protocols import HeadIntervention
 from tenor.methods.layers import label_factors
 from tenor.runtime.errors import TenorError
@@ -28,10 +28,15 @@ def check_exportable(steer: Steer, format: str) -> None:
 
 
 def check_method(control: Control, format: str) -> None:
-    if control.method in METHODS_OF[format]:
-        return
+    # Whether another package's method folds into the head shows only once it is bound to the model.
+    may_fold = control.method == "linear" or not is_built_in(control.method)
+    if control.method != "layers" and not (may_fold and format == "checkpoint"):
+        raise _not_exportable(control, format)
+
+
+def _not_exportable(control: Control, format: str) -> TenorError:
     teacher, student = shlex.quote(control._source or "FOLDER"), shlex.quote(f"{control._name}-layers")
-    raise TenorError(
+    return TenorError(
         f"{control._name} is a {control.method} control, which cannot be exported as "
         f"{'a checkpoint' if format == 'checkpoint' else 'an adapter'}. Teach it to a layers control, and use that: "
         f"tenor train --teacher {teacher} -o {student}"
@@ -41,7 +46,9 @@ def check_method(control: Control, format: str) -> None:
 def mixed_lora(steer: Steer) -> Lora:
     """The LoRAs of the `layers` steers side by side, each B times its strength. Every module has the same rank."""
     parts: defaultdict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for control, label, strength in _aims(steer, "layers"):
+    for control, label, strength in _aims(steer):
+        if control.method != "layers":
+            continue
         for name, (down, up) in label_factors(control._trained(), control.labels).items():
             parts[name].append((down[label].float().cpu(), strength * up[label].float().cpu()))
     rank = max((sum(len(down) for down, _ in pairs) for pairs in parts.values()), default=0)
@@ -57,19 +64,22 @@ def rank_of(lora: Lora) -> int:
 
 
 def mixed_head_matrix(steer: Steer, model: PreTrainedModel) -> Tensor | None:
-    """M [hidden_size, hidden_size], where the `linear` steers together turn the head's input h into h + hM."""
+    """M [hidden_size, hidden_size], where the other steers together turn the head's input h into h + hM."""
     matrices = []
-    for control, label, strength in _aims(steer, "linear"):
+    for control, label, strength in _aims(steer):
+        if control.method == "layers":
+            continue
         intervention = control._intervention(model)
         matrix = intervention.matrix(label) if isinstance(intervention, HeadIntervention) else None
-        assert matrix is not None
+        if matrix is None:
+            raise _not_exportable(control, "checkpoint")
         matrices.append(strength * matrix.cpu())
     return torch.stack(matrices).sum(0) if matrices else None
 
 
-def _aims(steer: Steer, method: str) -> Iterator[tuple[Control, int, float]]:
+def _aims(steer: Steer) -> Iterator[tuple[Control, int, float]]:
     """Each label's index and strength. Weights cannot fade, so the strength is at the control's constant level."""
     for control, strengths in steer._label_strengths().items():
         for index, (label, strength) in enumerate(zip(control.labels, strengths, strict=True)):
-            if strength and control.method == method:
+            if strength:
                 yield control, index, strength * control._generation.level(label, constant=True)

@@ -49,8 +49,7 @@ def check_model(record: BaseModelRecord, model: PreTrainedModel, tokenizer: PreT
 
 def check_config(record: BaseModelRecord, config: PreTrainedConfig) -> None:
     """As much of `check_model` as can be done without the model."""
-    text = config.get_text_config()
-    _check_shape(record, {"architecture": text.model_type, "layers": text.num_hidden_layers, "width": text.hidden_size})
+    _check_shape(record, _shape_in_config(config))
 
 
 def _check_shape(record: BaseModelRecord, shape: dict[str, str | int]) -> None:
@@ -84,13 +83,12 @@ def vocabulary_hash(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def _shape(model: PreTrainedModel) -> dict[str, str | int]:
     vocabulary, hidden_size = head_shape(model)
-    config = model.config.get_text_config()
-    return {
-        "architecture": config.model_type,
-        "layers": config.num_hidden_layers,
-        "width": hidden_size,
-        "vocabulary": vocabulary,
-    }
+    return _shape_in_config(model.config) | {"width": hidden_size, "vocabulary": vocabulary}
+
+
+def _shape_in_config(config: PreTrainedConfig) -> dict[str, str | int]:
+    text = config.get_text_config()
+    return {"architecture": text.model_type, "layers": text.num_hidden_layers, "width": text.hidden_size}
 
 
 def _weight_samples(model: PreTrainedModel, names: set[str]) -> dict[str, list[float]]:

@@ -57,7 +57,7 @@ def _is_rise(before: int, after: int, total: int) -> bool:
     return after - before > _STANDARD_ERRORS * math.sqrt(2 * total * share * (1 - share))
 
 
-def stock_prompts() -> dict[str, Any]:
+def trial_prompts() -> dict[str, Any]:
     return tomllib.loads(files("tenor.training").joinpath("trial_prompts.toml").read_text("utf-8"))
 
 
@@ -66,7 +66,7 @@ class Trial:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: bool, samples: int) -> None:
         self._model, self._tokenizer, self._chat = model, tokenizer, chat
-        stock = stock_prompts()
+        stock = trial_prompts()
         self._prompts = list(islice(cycle(stock["requests" if chat else "openings"]), samples))
         self.questions: dict[str, list[str]] = dict(islice(stock["questions"].items(), samples if chat else 0))
 
