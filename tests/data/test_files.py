@@ -31,17 +31,6 @@ def delimited(rows=ROWS, header=("text", "label"), **dialect):
     return out.getvalue()
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return write
-
-
 SAVED_FORMS = {
     "plain.csv": delimited(),
     "semicolons.csv": delimited(delimiter=";"),

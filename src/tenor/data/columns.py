@@ -67,3 +67,12 @@ LABEL_NAMES = (
     *("target", "tag", "polarity", "intent", "attribute", "rating", "stars"),
 )
 PROMPT_NAMES = ("prompts", "instruction", "question", "input", "query", "request")
+# The columns of a row that holds both sides. Each side's first name is its label.
+PAIRS = (
+    (
+        Role("chosen", ("chosen response", "response chosen", "preferred", "preferred output")),
+        Role("rejected", ("rejected response", "response rejected", "dispreferred", "non preferred output")),
+    ),
+    (Role("positive", ("pos",)), Role("negative", ("neg",))),
+    (Role("matching", ("answer matching behavior",)), Role("not matching", ("answer not matching behavior",))),
+)

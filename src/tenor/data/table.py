@@ -1,14 +1,17 @@
 """The one shape that every kind of input is read into."""
 
+import gzip
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tenor.data.columns import Role, plain_name
+from tenor.data.columns import PROMPT_NAMES, Role, plain_name
 from tenor.runtime.errors import TenorError, shortened
+from tenor.runtime.logging import logger
 
 # Where the row stands, in words for a message, and its value in each column.
 Row = tuple[str, Mapping[str, Any]]
@@ -32,20 +35,34 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def text_lines(path: Path) -> Iterator[str]:
-    """Lines with their endings as they are. Unlike `str.splitlines`, this breaks at no other character."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            for line in file:
-                if "\0" in line:
-                    raise UnicodeError
-                yield line
-    except UnicodeError:
-        raise TenorError(
-            f"{path} is not UTF-8 text, or holds a NUL byte. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-        ) from None
-    except OSError as error:
-        raise TenorError(f"Cannot read {path}: {error.strerror}.") from error
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    encoding: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def kind(self) -> str:
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+
+    def lines(self) -> Iterator[str]:
+        """Lines with their endings as they are. Unlike `str.splitlines`, this breaks at no other character."""
+        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        try:
+            with opener(self.path, "rt", encoding=self.encoding or "utf-8-sig", newline="") as file:
+                for line in file:
+                    if "\0" in line:
+                        raise UnicodeError
+                    yield line
+        except UnicodeError:
+            raise TenorError(
+                f"{self} is not {self.encoding or 'UTF-8'} text, or holds a NUL byte. Save it as UTF-8, or name its "
+                "encoding, as in --encoding cp1252 or --encoding utf-16."
+            ) from None
+        except (OSError, EOFError, LookupError, zlib.error) as error:
+            raise TenorError(f"Cannot read {self}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def from_records(source: str, records: Iterable[tuple[str, Any]], roles: Sequence[Role]) -> Table:
@@ -78,32 +95,50 @@ def numbered(records: Iterable[Any], unit: str = "row") -> Iterator[tuple[str, A
     return ((f"{unit} {number}", record) for number, record in enumerate(records, start=1))
 
 
-def from_mapping(source: str, mapping: Mapping[Any, Any], roles: Sequence[Role]) -> Table:
-    """A dict of columns, a dict from each label to its texts, a dict around a list of rows, or one row."""
-    lists = {key: _as_list(value) for key, value in mapping.items()}
-    if any(map(roles[0].matches, mapping)) and all(value is not None for value in lists.values()):
-        columns = [value or [] for value in lists.values()]
-        # "review" may as well be a label. Columns are alike in length, and name every role that is needed.
-        if len(set(map(len, columns))) == 1 and all(any(map(role.matches, mapping)) for role in roles[:2]):
-            rows = (dict(zip(mapping, values, strict=True)) for values in zip(*columns, strict=True))
-            return from_records(source, numbered(rows), roles)
-    wrapped = [value for value in mapping.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(wrapped) == 1 and not any(map(roles[0].matches, mapping)):
-        return from_records(source, numbered(wrapped[0]), roles)
-    if mapping and all(value is not None for value in lists.values()):
+def from_mapping(source: str, mapping: Mapping[Any, Any], roles: Sequence[Role], is_file: bool = True) -> Table:
+    """An object of columns, of splits, of labels' texts or of rows, or one around a list of rows, or one row."""
+    lists = {key: cells for key, value in mapping.items() if (cells := _as_list(value)) is not None}
+    of_objects = [key for key, cells in lists.items() if cells and all(isinstance(c, Mapping) for c in cells)]
+    has_only_lists = bool(lists) and len(lists) == len(mapping)
+    named = [key for key in mapping if any(role.matches(key) for role in (*roles, Role("prompt", PROMPT_NAMES)))]
+    # In Python, {"review": [...], "news": [...]} is the documented way to give two labels.
+    is_certain = any(plain_name(key) in ("text", "prompt") for key in named)
+    if not (is_file or is_certain or all(any(map(role.matches, named)) for role in roles[:2])):
+        named = []
+    records: Iterable[tuple[str, Any]] = numbered([mapping] if mapping else [])
+    if named:
+        is_one_chat = any(cell.keys() & {"role", "from"} for key in of_objects for cell in lists[key])
+        if has_only_lists and not is_one_chat:
+            if len(set(map(len, lists.values()))) > 1:
+                raise TenorError(
+                    f"{source} has the key {named[0]!r}, which names a column, but its lists differ in length. "
+                    "If the keys are labels, rename that one."
+                )
+            records = numbered(dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True))
+    elif "train" in of_objects or len(of_objects) == 1:
+        records = numbered(lists[key := "train" if "train" in of_objects else of_objects[0]])
+        if len(of_objects) > 1:
+            logger.info(f"Read the split {key!r} of {source}, and no other.")
+    elif mapping and all(isinstance(row, Mapping) and any(map(roles[0].matches, row)) for row in mapping.values()):
+        records = ((repr(shortened(key)), row) for key, row in mapping.items())
+    elif has_only_lists and (not is_file or all(_is_text(cell) for cells in lists.values() for cell in cells)):
         if empty := [label for label, texts in lists.items() if not texts]:
             raise TenorError(f"{source} has no texts for {shortened(empty[0])!r}. Add some, or remove that label.")
-        labelled = (
-            (f"{shortened(label)!r}, {place}", {**(text if isinstance(text, dict) else {"text": text}), "label": label})
+        records = (
+            (f"{shortened(label)!r}, {place}", {"label": label} | (text if isinstance(text, dict) else {"text": text}))
             for label, texts in lists.items()
-            for place, text in numbered(texts or [], "item")
+            for place, text in numbered(texts, "item")
         )
-        return from_records(source, labelled, roles)
-    return from_records(source, numbered([mapping] if mapping else []), roles)
+    return from_records(source, records, roles)
+
+
+def _is_text(cell: object) -> bool:
+    """A conversation counts as one."""
+    return isinstance(cell, str | None) or (isinstance(cell, list) and all(isinstance(turn, dict) for turn in cell))
 
 
 def _as_list(value: object) -> list[Any] | None:
     # pandas writes a column to JSON as an object from each row's number to its value.
     if isinstance(value, Mapping):
-        return list(value.values())
+        return list(value.values()) if all(str(key).isdecimal() for key in value) else None
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else None

@@ -13,10 +13,10 @@ _WORD = Role("word", ("words", "term", "keyword", "keywords", "text", *TEXT_NAME
 _LABEL = Role("label", LABEL_NAMES, has_flag=False)
 
 
-def read_word_lists(path: str) -> dict[str, list[str]]:
+def read_word_lists(path: str, encoding: str | None = None) -> dict[str, list[str]]:
     """From any form that labelled texts can take. Labels are as the file spells them."""
     lists: dict[str, list[str]] = {}
-    for table in open_tables(path, [_WORD, _LABEL]):
+    for table in open_tables(path, [_WORD, _LABEL], encoding):
         word, label = (role.require(table.columns, table.source) for role in (_WORD, _LABEL))
         for place, row in table.rows:
             if is_blank(cell := row.get(word)):
