@@ -33,6 +33,14 @@ def test_a_chat_goes_through_the_template_streamed_or_not(server, model, control
     assert (chunks[-1].choices[0].finish_reason, last.usage) == (sample.finish_reason, whole.usage)
 
 
+def test_template_arguments_and_content_parts_reach_the_template(serve):
+    (tokenizer := tiny.tokenizer()).chat_template = "{{ lead }}{{ messages[0].content }}"
+    server, parts = serve(tokenizer=tokenizer), [{"type": "text", "text": text} for text in "bc"]
+    request = {"model": "model", "messages": [{"role": "user", "content": parts}], "seed": 0, "max_tokens": 12}
+    reply = server.client.chat.completions.create(**request, extra_body={"chat_template_kwargs": {"lead": "a"}})
+    assert reply.choices[0].message.content == text_of(server, "ab\nc")
+
+
 def test_a_steer_in_the_name_equals_one_in_the_body(server):
     assert [model.id for model in server.client.models.list()] == ["model", "model@digits", "model@letters"]
     assert server.client.models.retrieve("model@digits=2").id == "model@digits=2"
@@ -67,9 +75,13 @@ def test_emoji_and_stop_strings_that_span_tokens_stream_whole(tokenizer, text, s
 @pytest.mark.parametrize(
     ("fields", "status", "param"),
     [
-        ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
-        ({"logprobs": 0}, 400, "logprobs"),
-        ({"echo": True}, 400, "echo"),
+        ({"frequency_penalty": 2.5}, 400, "frequency_penalty"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"logit_bias": {"260": 1}}, 400, "logit_bias"),
+        ({"logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"best_of": 2}, 400, "best_of"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
         ({"control": "/some/folder"}, 400, "control"),
         ({"model": "../other"}, 404, "model"),
         ({"model": "model@nothing"}, 400, "model"),
@@ -78,7 +90,9 @@ def test_emoji_and_stop_strings_that_span_tokens_stream_whole(tokenizer, text, s
         ({"steer": {"digit": 1}}, 400, "steer"),
         ({"steer": {"digits": 1e9}}, 400, "steer"),
         ({"steer": {"digits": "1"}}, 400, "steer"),
-        ({"prompt": [[1, 2]]}, 400, "prompt"),
+        ({"prompt": [[1, -2]]}, 400, "prompt"),
+        ({"prompt": [1] * 128}, 400, "prompt"),
+        ({"prompt": [260]}, 400, None),
         ({"prompt": "a" * 500}, 400, "prompt"),
         ({"max_tokens": 127}, 400, "prompt"),
         ({"max_tokens": 10**9}, 400, "max_tokens"),
@@ -107,6 +121,7 @@ _JSON = st.recursive(
     max_leaves=4,
 )
 _FIELDS = ["messages", "steer", "guard", "stop", "seed", "top_k", "top_p", "temperature", "repetition_penalty", "n"]
+_FIELDS += ["logit_bias", "logprobs", "top_logprobs", "stream_options", "tools", "chat_template_kwargs"]
 
 
 @given(st.sampled_from(_FIELDS), _JSON)

@@ -17,11 +17,9 @@ from tenor.server.schema import ChatBody, CompletionBody
 from tenor.server.served_model import ServedModel
 from tenor.server.worker import Worker
 
-_PLAYGROUND = {
-    "/": ("index.html", "text/html"),
-    "/playground.js": ("playground.js", "text/javascript"),
-    "/playground.css": ("playground.css", "text/css"),
-}
+_FOLDER = files("tenor.server") / "playground"
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_PLAYGROUND = {"/" + file.name.removesuffix("index.html"): file for file in _FOLDER.iterdir()}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -62,8 +60,8 @@ def build_app(served: ServedModel, limits: Limits, access: Access) -> FastAPI:
 
 
 def _playground_file(request: Request) -> Response:
-    name, media_type = _PLAYGROUND[request.scope["route"].path]
-    return Response((files("tenor.server") / "playground" / name).read_bytes(), 200, _PAGE_HEADERS, media_type)
+    file = _PLAYGROUND[request.scope["route"].path]
+    return Response(file.read_bytes(), 200, _PAGE_HEADERS, _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
 
 
 def _api(served: ServedModel, worker: Worker, limits: Limits, access: Access) -> APIRouter:

@@ -45,7 +45,7 @@ class Exchange(Response):
             return
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            reply, first = Reply(body, self._served.name, job), await self._news.get()
+            reply, first = Reply(body, self._served, job), await self._news.get()
             if body.stream and first and not first.error:
                 await self._stream(reply, first, send)
             elif response := await self._whole(reply, first):
@@ -82,7 +82,8 @@ class Exchange(Response):
                 return as_api_error(news.error).response()
             pieces += news.pieces
             if news.is_last:
-                return json_response(reply.whole(pieces))
+                # With log-probabilities, it can be megabytes.
+                return await run_in_threadpool(json_response, await run_in_threadpool(reply.whole, pieces))
             news = await self._news.get()
         return None
 

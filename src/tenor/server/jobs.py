@@ -1,33 +1,29 @@
-"""A request as work for the engine: its sequences, checked against the limits, and their text as it grows."""
+"""A request as work for the engine, and its text as that grows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tenor.control.binding import bind_steer, check_guard
-from tenor.engine.detokenizer import Detokenizer
 from tenor.engine.engine import Engine
-from tenor.engine.prompts import PromptEncoder, PromptTooLong, context_limit, decoding_context
-from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.log_probs import TokenLogProbs
 from tenor.engine.sequence import Sequence, SequenceGroup
-from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, prompt_text
-from tenor.server.errors import ApiError
 from tenor.server.limits import Limits
+from tenor.server.preparation import prepare
 from tenor.server.schema import Body, ChatBody
 from tenor.server.served_model import ServedModel
-
-# OpenAI's default for a completion. A chat's reply goes on until it ends.
-_COMPLETION_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Piece:
-    """More of one choice's text, with the explanations of its tokens if those were asked for."""
+    """More of one choice's text, with its tokens' explanations and log-probabilities if those were asked for."""
 
     index: int
     text: str
     finish_reason: str | None
     explanation: list[dict[str, Any]] | None
+    log_probs: list[TokenLogProbs] | None
+    # An echoed prompt's first token. It comes before those of `log_probs`, and has no probability.
+    first_token: int | None
 
 
 @dataclass(frozen=True)
@@ -42,9 +38,13 @@ class Job:
 
     def __init__(self, body: Body, served: ServedModel, limits: Limits, report: Callable[[Progress], None]) -> None:
         self._body, self._tokenizer, self._report = body, served.tokenizer, report
-        self._sequences, self._params = _sequences_and_params(body, served, limits)
-        self._unreported = self._sequences
+        prepared = prepare(body, served, limits)
+        self._sequences, self._params, self._echoes = prepared.sequences, prepared.params, prepared.echoes
+        self._unreported, self._begun = self._sequences, set[Sequence]()
         self._groups: list[SequenceGroup] = []
+        self._prompt_log_probs: list[list[TokenLogProbs]] = [[] for _ in self._echoes]
+        self._scoring: Iterator[tuple[int, list[TokenLogProbs]]] | None = None
+        self.has_prompts_to_score = body.echoes and body.top_tokens is not None
         self.is_cancelled = False
         self.is_done = False
 
@@ -58,15 +58,33 @@ class Job:
 
     @property
     def has_started(self) -> bool:
-        return any(group.has_started for group in self._groups)
+        return self._scoring is not None or any(group.has_started for group in self._groups)
+
+    def score_prompts(self, engine: Engine) -> None:
+        """Do a little more of that, so that other requests need not wait for all of it."""
+        self._scoring = self._scoring or (
+            (sequence.prompt_index, scores)
+            for sequence in self._sequences
+            if sequence.sample_index == 0
+            for scores in engine.score_prompt(sequence.prompt_tokens, sequence.steer, self._body.top_tokens or 0)
+        )
+        if found := next(self._scoring, None):
+            self._prompt_log_probs[found[0]] += found[1]
+        else:
+            self.has_prompts_to_score, self._scoring = False, None
 
     def before_step(self, engine: Engine) -> None:
         """Enter the engine's queue if the job is new, or leave the engine if the client has gone."""
         if self.is_cancelled:
             self.end()
-        elif not self._groups:
+        elif self._groups or self.has_prompts_to_score:
+            return
+        elif self._params:
             explain_with = self._tokenizer if self._body.explain else None
-            self._groups = engine.add_request(self._sequences, self._params, explain_with)
+            self._groups = engine.add_request(self._sequences, self._params, explain_with, top=self._body.top_tokens)
+        else:
+            for sequence in self._sequences:
+                sequence.finish_reason = "length"
 
     def after_step(self) -> None:
         """Report the text that the step added, or raise the error that it met."""
@@ -82,7 +100,7 @@ class Job:
             self.end()
 
     def end(self, error: Exception | None = None) -> None:
-        self.is_done = True
+        self.is_done, self.has_prompts_to_score, self._scoring = True, False, None
         for group in self._groups:
             group.end()
         if error:
@@ -94,50 +112,20 @@ class Job:
         if not text and not sequence.finish_reason:
             return None
         explanation, sequence.explanation = sequence.explanation, []
-        # The last bytes of a text that ran to its length may yet complete a stop string.
-        reason = "stop" if sequence.detokenizer.has_stopped else sequence.finish_reason
-        index = sequence.prompt_index * self._body.n + sequence.sample_index
-        return Piece(index, text, reason, explanation if self._body.explain else None)
-
-
-def _sequences_and_params(body: Body, served: ServedModel, limits: Limits) -> tuple[list[Sequence], SamplingParams]:
-    model, prompts = served.model, body.prompts()
-    steer = bind_steer(served.steer(body.model, body.steer), model, check_guard(body.guard))
-    is_chat = isinstance(body, ChatBody)
-    source = "messages" if is_chat else "prompt"
-    if is_chat and not served.tokenizer.chat_template:
-        raise ApiError(400, f"{served.name} has no chat template. Use /v1/completions.", source)
-    if (samples := body.n * len(prompts)) > limits.samples:
-        raise ApiError(400, f"The request is for {samples:,} samples, and the limit is {limits.samples:,}.", "n")
-    if (body.max_tokens or 0) > limits.new_tokens:
-        raise ApiError(400, f"max_tokens is over the limit of {limits.new_tokens:,}.", "max_tokens")
-
-    def too_long(message: str) -> ApiError:
-        return ApiError(400, message, source, "context_length_exceeded")
-
-    over_limit = f"The prompt is over the limit of {limits.prompt_tokens:,} tokens."
-    if max(len(prompt_text(prompt)) for prompt in prompts) > limits.prompt_tokens * MAX_CHARACTERS_A_TOKEN:
-        raise too_long(over_limit)
-    encoder = PromptEncoder(model, served.tokenizer, new_tokens=1, n=body.n, chat=False, seed=body.seed)
-    sequences: list[Sequence] = []
-    try:
-        for index, prompt in enumerate(prompts):
-            sequences += encoder.sequences(index, prompt, steer)
-    except PromptTooLong as error:
-        raise too_long(str(error)) from None
-    stops = [stop for stop in body.stop if stop]
-    for sequence in sequences:
-        text_context = decoding_context(sequence, prompts[sequence.prompt_index], chat=False)
-        sequence.detokenizer = Detokenizer(served.tokenizer, text_context, stops)
-    if (longest := max(len(sequence.prompt_tokens) for sequence in sequences)) > limits.prompt_tokens:
-        raise too_long(over_limit)
-    context = context_limit(model, steer)
-    room = min(context - longest, limits.new_tokens) if context else limits.new_tokens
-    new_tokens = body.max_tokens or min(room, room if is_chat else max(_COMPLETION_TOKENS, body.min_tokens))
-    if new_tokens > room:
-        raise too_long(f"The prompt leaves room for {room:,} tokens in the model's context. Lower max_tokens.")
-    if body.min_tokens > new_tokens:
-        raise ApiError(400, f"min_tokens is more than max_tokens, which is {new_tokens:,}.", "min_tokens")
-    sampling = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
-    lengths = {"max_new_tokens": new_tokens, "min_new_tokens": body.min_tokens}
-    return sequences, SamplingParams.resolve(sampling | lengths, model.generation_config)
+        log_probs, sequence.log_probs, first_token = sequence.log_probs, [], None
+        # A chat's end token is no part of its content. A completion keeps it, since scorers drop its last token.
+        if sequence.end_token is not None and isinstance(self._body, ChatBody):
+            log_probs = log_probs[:-1]
+        if self._echoes and sequence not in self._begun:
+            text, first_token = self._echoes[sequence.prompt_index] + text, sequence.prompt_tokens[0]
+            log_probs = self._prompt_log_probs[sequence.prompt_index] + log_probs
+        self._begun.add(sequence)
+        return Piece(
+            index=sequence.prompt_index * self._body.n + sequence.sample_index,
+            text=text,
+            # The last bytes of a text that ran to its length may yet complete a stop string.
+            finish_reason="stop" if sequence.detokenizer.has_stopped else sequence.finish_reason,
+            explanation=explanation if self._body.explain else None,
+            log_probs=None if self._body.top_tokens is None else log_probs,
+            first_token=first_token,
+        )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 MAX_STOP_STRINGS, MAX_STOP_STRING_LENGTH = 16, 256
+MAX_TOP_TOKENS, MAX_BIASED_TOKENS = 20, 1024
+NEW_TOKENS_WITH_NO_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,8 @@ class Limits:
     # A request's prompts times its n.
     samples: int = 32
     prompt_tokens: int = 4096
-    new_tokens: int = 1024
+    # Unset, what the model's context has room for.
+    new_tokens: int | None = None
     body_bytes: int = 1 << 20
     # For the samples in progress. Unset, a share of what is free at the start.
     cache_bytes: int | None = None

@@ -3,19 +3,31 @@
 import json
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
+from tenor.engine.log_probs import TokenLogProbs
 from tenor.server.jobs import Job, Piece
 from tenor.server.schema import Body, ChatBody
+from tenor.server.served_model import ServedModel
 
 
 class Reply:
-    def __init__(self, body: Body, model: str, job: Job) -> None:
+    def __init__(self, body: Body, served: ServedModel, job: Job) -> None:
         self._body, self._job, self._is_chat = body, job, isinstance(body, ChatBody)
         identity = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         kind = "chat.completion" + ".chunk" * body.stream if self._is_chat else "text_completion"
-        self._heading = {"id": identity, "object": kind, "created": int(time.time()), "model": body.model or model}
+        self._heading = {
+            "id": identity,
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model or served.name,
+        }
+        self._text_of = served.token_text
+        # How far each choice's tokens have reached into its text.
+        self._offsets: Counter[int] = Counter()
         self._begun: set[int] = set()
 
     def whole(self, pieces: Sequence[Piece]) -> dict[str, Any]:
@@ -35,11 +47,41 @@ class Reply:
         choice: dict[str, Any] = {"index": piece.index, "logprobs": None, "finish_reason": piece.finish_reason}
         if piece.explanation is not None:
             choice["explanation"] = piece.explanation
+        if piece.log_probs is not None and self._is_chat:
+            choice["logprobs"] = {"content": list(map(self._chat_log_probs, piece.log_probs)), "refusal": None}
+        elif piece.log_probs is not None:
+            choice["logprobs"] = self._completion_log_probs(piece, piece.log_probs)
         if not self._is_chat:
             return choice | {"text": piece.text}
         role = {} if piece.index in self._begun else {"role": "assistant"}
         self._begun.add(piece.index)
         return choice | {"delta" if self._body.stream else "message": role | {"content": piece.text}}
+
+    def _chat_log_probs(self, scored: TokenLogProbs) -> dict[str, Any]:
+        def entry(token: int, log_prob: float) -> dict[str, Any]:
+            text = self._text_of(token)
+            # Part of a character has no text to take its bytes from.
+            return {"token": text, "logprob": log_prob, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+        return entry(scored.token, scored.log_prob) | {"top_logprobs": [entry(*each) for each in scored.top]}
+
+    def _completion_log_probs(self, piece: Piece, scores: list[TokenLogProbs]) -> dict[str, Any]:
+        first = [] if piece.first_token is None else [piece.first_token]
+        texts = [self._text_of(token) for token in (*first, *(each.token for each in scores))]
+        *offsets, self._offsets[piece.index] = accumulate(map(len, texts), initial=self._offsets[piece.index])
+        return {
+            "tokens": texts,
+            "token_logprobs": [None] * len(first) + [each.log_prob for each in scores],
+            "top_logprobs": [None] * len(first) + [self._likeliest(each) for each in scores],
+            "text_offset": offsets,
+        }
+
+    def _likeliest(self, scored: TokenLogProbs) -> dict[str, float]:
+        """With the chosen token. Where two have the same text, the likelier one is kept."""
+        found: dict[str, float] = {}
+        for token, log_prob in (*scored.top, (scored.token, scored.log_prob)):
+            found.setdefault(self._text_of(token), log_prob)
+        return found
 
     def _usage(self) -> dict[str, int]:
         prompt, completion = self._job.prompt_tokens, self._job.completion_tokens

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -10,6 +11,7 @@ from tenor.control.binding import check_controls
 from tenor.control.control import Control
 from tenor.control.naming import api_model_name, find_label, shortest_name, steer_from_names, strengths_in_name
 from tenor.control.steer import Steer
+from tenor.engine.detokenizer import token_text
 from tenor.models.head import Head
 from tenor.models.loading import model_name
 from tenor.runtime.errors import TenorError, shortened
@@ -20,6 +22,7 @@ class ServedModel:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, controls: Sequence[Control]) -> None:
         self.model, self.tokenizer, self._controls = model, tokenizer, controls
         self.name = api_model_name(model_name(model))
+        self.token_text = cache(partial(token_text, tokenizer))
         self._created = int(time.time())
         check_controls([control.toward(control.labels[0]) for control in controls], model, tokenizer)
         # Whatever is slow or can fail happens now, and not in a request.
@@ -51,6 +54,8 @@ class ServedModel:
                 "method": control.method,
                 "labels": [shortest_name(self._controls, control, label) for label in control.labels],
                 "max_strength": control._method.max_strength,
+                "description": control._description.data.described_as,
+                "warnings": control._description.checks.warnings,
             }
             for control in self._controls
         ]

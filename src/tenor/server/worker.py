@@ -81,6 +81,10 @@ class Worker:
             return [] if self._is_closed else self._jobs
 
     def _step(self, jobs: list[Job]) -> None:
+        # One job at a time, since the cache for scoring is outside the scheduler's budget.
+        if scoring := next((job for job in jobs if job.has_prompts_to_score), None):
+            with _ending_on_error(scoring):
+                scoring.score_prompts(self._engine)
         for job in jobs:
             with _ending_on_error(job):
                 job.before_step(self._engine)

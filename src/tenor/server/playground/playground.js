@@ -1,206 +1,193 @@
-// Whatever comes from the server or the user reaches the page as text nodes, never as markup.
-const byId = (id) => document.getElementById(id);
-const WIDEST_STRENGTH = 2;
-// A token that the steer made this many nats likelier gets the deepest tint.
-const FULL_TINT = 3;
+// The page's state, and what each button does to it.
+import { baseModel, call, stream } from "./api.js";
+import { byId, element, showError, showStatus } from "./dom.js";
+import { isChat, newSeed, readForm, resetSliders, restoreFields, settingsFault, setUpForm, wantedRequests } from "./form.js";
+import { copySnippet, showSnippets } from "./snippets.js";
+import { unpin } from "./tokens.js";
+import { isWhole, textOf, tryCard } from "./tries.js";
 
-let model = "";
+const MAX_TRIES = 12;
+const STORAGE_KEY = "tenor-playground";
+
+const saved = JSON.parse(sessionStorage.getItem(STORAGE_KEY));
+// `turns` ends with the user's last message, which the tries of a chat answer.
+let state = { turns: [], tries: [], selected: 0 };
+let served = null;
 let running = null;
-let freshSeed = randomSeed();
+const updaters = new Map();
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-function randomSeed() {
-  return Math.floor(Math.random() * 1e6);
-}
-
-function showError(message) {
-  Object.assign(byId("error"), { textContent: message, hidden: !message });
-  if (message) byId("error").scrollIntoView({ block: "nearest" });
-}
-
-async function call(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
-  if (byId("key").value) headers.Authorization = `Bearer ${byId("key").value}`;
-  const response = await fetch(path, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    byId("key-form").hidden = false;
-    byId("key").focus();
+function save() {
+  // Until the server has answered there are no sliders, and what was saved of them must not be lost.
+  const form = served ? readForm() : { ...saved?.form, fields: readForm().fields };
+  const store = (kept) => sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ model: served?.id ?? saved?.model, form, state: kept }));
+  try {
+    store(state);
+  } catch {
+    // Explanations can outgrow the storage. The texts alone do not.
+    store({ ...state, tries: state.tries.map((each) => ({ ...each, pieces: [{ text: textOf(each) }] })) });
   }
-  const answer = await response.json().catch(() => null);
-  throw new Error(answer?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-function inWords(error) {
-  return error instanceof TypeError ? "The server cannot be reached. Is tenor serve still running?" : error.message;
+function showButtons() {
+  const action = byId("prompt").value.trim() || !state.turns.length ? "Send" : "Try again";
+  byId("generate").textContent = isChat() ? action : "Generate";
+  byId("prompt-name").textContent = isChat() ? "Message" : "Prompt";
+  byId("system-setting").hidden = !isChat();
+  byId("stop").disabled = !running;
 }
 
-function slider(label, most, value) {
-  const input = element("input", { type: "range", min: -most, max: most, step: 0.1, value, name: label });
-  const shown = element("span", { ariaHidden: "true" }, value.toFixed(1));
-  input.addEventListener("input", () => (shown.textContent = input.valueAsNumber.toFixed(1)));
-  return element("label", { className: "slider" }, element("span", {}, label), input, shown);
+function select(index) {
+  state.selected = index;
+  showSnippets(state.tries[index].request);
 }
 
-async function loadControls() {
+function showState() {
+  const turns = state.turns.map(({ role, content }) =>
+    element("li", { className: role }, element("b", {}, role === "user" ? "You: " : "Assistant: "), content));
+  byId("transcript").replaceChildren(...turns);
+  unpin();
+  updaters.clear();
+  byId("tries").replaceChildren(...state.tries.map((attempt, index) => {
+    const { card, update } = tryCard(attempt, index === state.selected, () => select(index));
+    updaters.set(attempt, update);
+    return card;
+  }));
+  byId("about-selected").hidden = !state.tries.length;
+  if (state.tries.length) select(state.selected);
+  showButtons();
+}
+
+async function connect() {
   showError("");
   try {
-    const [base] = (await (await call("v1/models")).json()).data;
-    byId("model").textContent = model = base.id;
-    byId("chat").checked = base.chat;
-    byId("chat-setting").hidden = !base.chat;
-    const groups = base.controls.map(({ name, method, labels, max_strength }, index) => {
-      const most = Math.min(WIDEST_STRENGTH, max_strength);
-      const sliders = labels.map((label) => slider(label, most, index === 0 && label === labels.at(-1) ? 1 : 0));
-      return element("fieldset", {}, element("legend", {}, `${name} (${method})`), ...sliders);
-    });
-    const none = element("p", { className: "hint" }, "There is nothing to steer with. Start the server with --control.");
-    byId("controls").replaceChildren(...(groups.length ? groups : [none]));
+    const [model, before] = [await baseModel(), served];
+    const earlier = before ? readForm() : saved?.model === model.id ? saved.form : null;
+    setUpForm((served = model), earlier);
     byId("key-form").hidden = true;
     byId("generate").disabled = false;
-    showCode();
+    showState();
   } catch (error) {
-    showError(inWords(error));
+    showError(error.message);
   }
 }
 
-function currentRequest() {
-  const [text, isChat] = [byId("prompt").value, byId("chat").checked];
-  const moved = [...byId("controls").querySelectorAll("input")].filter((input) => input.valueAsNumber);
-  return {
-    path: isChat ? "v1/chat/completions" : "v1/completions",
-    standard: {
-      model,
-      ...(isChat ? { messages: [{ role: "user", content: text }] } : { prompt: text }),
-      max_tokens: Number(byId("max-tokens").value),
-      temperature: Number(byId("temperature").value),
-      seed: byId("seed").value ? Number(byId("seed").value) : freshSeed,
-    },
-    extra: {
-      steer: Object.fromEntries(moved.map((input) => [input.name, input.valueAsNumber])),
-      repetition_penalty: Number(byId("penalty").value),
-    },
-  };
+/** The conversation with a new message. The selected try becomes the reply to the one before. */
+function turnsWith(message) {
+  const chosen = state.turns.length ? [{ role: "assistant", content: textOf(state.tries[state.selected]) }] : [];
+  return [...state.turns, ...chosen, { role: "user", content: message }];
 }
 
-function showCode() {
-  const { path, standard, extra } = currentRequest();
-  const [isChat, hasKey] = ["messages" in standard, Boolean(byId("key").value)];
-  const key = hasKey ? 'os.environ["TENOR_API_KEY"]' : '"unused"';
-  byId("python").textContent = [
-    ...(hasKey ? ["import os"] : []),
-    "from openai import OpenAI",
-    "",
-    `client = OpenAI(base_url="${new URL("v1", location.href)}", api_key=${key})`,
-    `reply = client.${isChat ? "chat." : ""}completions.create(`,
-    ...Object.entries({ ...standard, extra_body: extra }).map(([name, value]) => `    ${name}=${JSON.stringify(value)},`),
-    ")",
-    `print(reply.choices[0].${isChat ? "message.content" : "text"})`,
-  ].join("\n");
-  byId("curl").textContent = [
-    `curl '${new URL(path, location.href)}'`,
-    "-H 'Content-Type: application/json'",
-    ...(hasKey ? ['-H "Authorization: Bearer $TENOR_API_KEY"'] : []),
-    `-d '${JSON.stringify({ ...standard, ...extra }).replaceAll("'", "'\\''")}'`,
-  ].join(" \\\n  ");
+function open(request, signal) {
+  const explain = Object.keys(request.extra.steer).length > 0;
+  return call(request.path, { ...request.standard, ...request.extra, explain, stream: true }, signal);
 }
 
-async function* choices(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const events = (unread + part.value).split("\n\n");
-    unread = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield* chunk.choices;
+async function fill(attempt, response) {
+  try {
+    for await (const { text, explanation, finishReason } of stream(response)) {
+      if (text) attempt.pieces.push({ text, explanation });
+      attempt.ending = finishReason ?? attempt.ending;
+      updaters.get(attempt)?.();
     }
+  } finally {
+    if (!isWhole(attempt)) attempt.ending = "broken";
+    updaters.get(attempt)?.();
   }
-  throw new Error("The connection closed before the text was finished.");
 }
 
-function showDetail(tokens) {
-  const percent = (probability) => `${(100 * probability).toPrecision(2)}%`;
-  const lines = tokens.flatMap(({ token, base_probability, steered_probability, strengths, sources = [] }) => [
-    element("p", {}, element("b", {}, JSON.stringify(token)), `: ${percent(base_probability)} in the base model, `,
-      `${percent(steered_probability)} steered.`,
-      ...Object.entries(strengths).map(([label, strength]) => ` Strength toward ${label}: ${strength.toFixed(2)}.`)),
-    ...sources.map(({ effect, word, before, after }) =>
-      element("p", { className: "source" }, `From the corpus, ${effect} ${JSON.stringify(word.trim())}: `,
-        element("q", {}, before, element("b", {}, " ▸ "), after))),
-  ]);
-  byId("detail").replaceChildren(...lines);
+function newTry(request) {
+  const isUsed = ({ method, labels }) => method === "grace" && labels.some((label) => request.extra.steer[label]);
+  return { request, retrieves: served.controls.some(isUsed), pieces: [], ending: "running" };
 }
 
-function tinted(text, tokens) {
-  const log = (probability) => Math.log(Math.max(probability, 1e-30));
-  const gain = tokens.reduce((sum, own) => sum + log(own.steered_probability) - log(own.base_probability), 0);
-  // One stop for the Tab key, however long the text. The arrow keys move within it.
-  const tabIndex = byId("steered").querySelector(".token") ? -1 : 0;
-  const span = element("span", { className: `token ${gain < -0.01 ? "lowered" : "raised"}`, tabIndex }, text);
-  span.style.setProperty("--tint", (0.6 * Math.min(1, Math.abs(gain) / FULL_TINT)).toFixed(3));
-  for (const kind of ["focus", "pointerenter"]) span.addEventListener(kind, () => showDetail(tokens));
-  return span;
-}
-
-async function streamInto(pane, path, body, signal) {
-  pane.replaceChildren(element("span", { className: "prompt" }, body.prompt ?? ""));
-  for await (const { text, delta, explanation } of choices(await call(path, { ...body, stream: true }, signal))) {
-    const piece = text ?? delta.content;
-    if (piece) pane.append(explanation ? tinted(piece, explanation) : piece);
-  }
+function outcome(tries) {
+  const { seed, max_tokens } = tries[0].request.standard;
+  const isCut = tries.some(({ ending }) => ending === "length");
+  const ending = isCut ? `Cut off at ${max_tokens} tokens, with seed ${seed}.` : `Done, with seed ${seed}.`;
+  if (served.controls.length && !Object.values(readForm().strengths).some(Boolean)) return `${ending} Move a slider to steer.`;
+  return isChat() ? `${ending} Your next message follows the selected reply.` : ending;
 }
 
 async function generate() {
-  running?.abort();
-  const own = (running = new AbortController());
-  freshSeed = randomSeed();
-  const { path, standard, extra } = currentRequest();
-  showCode();
-  showError("");
-  showDetail([]);
-  byId("stop").disabled = false;
-  byId("status").textContent = "Generating…";
-  let outcome = `Done, with seed ${standard.seed} on both sides.`;
-  try {
-    await Promise.all([
-      streamInto(byId("base"), path, { ...standard, ...extra, steer: {} }, own.signal),
-      streamInto(byId("steered"), path, { ...standard, ...extra, explain: true }, own.signal),
-    ]);
-  } catch (error) {
-    outcome = "Stopped.";
-    if (!own.signal.aborted) showError(inWords(error));
-    own.abort();
+  const typed = byId("prompt").value;
+  const isNewTurn = isChat() && Boolean(typed.trim());
+  const isEmpty = !typed.trim() && !(isChat() && state.turns.length);
+  const fault = isEmpty ? `Type a ${isChat() ? "message" : "prompt"} first.` : settingsFault();
+  showError(fault ?? "");
+  if (fault) return;
+
+  const turns = isNewTurn ? turnsWith(typed.trim()) : state.turns;
+  const wanted = wantedRequests(isChat() ? turns : typed);
+  const answers = (request) => (attempt) => JSON.stringify(attempt.request) === JSON.stringify(request);
+  const requests = wanted.filter((request) => !state.tries.filter(isWhole).some(answers(request)));
+  if (!requests.length) {
+    state.selected = state.tries.findIndex(answers(wanted.at(-1)));
+    showState();
+    showStatus("These settings gave the selected text already. Move a slider, or press New seed.");
+    return;
   }
-  if (running === own) {
-    byId("stop").disabled = true;
-    byId("status").textContent = outcome;
+
+  running?.abort();
+  const controller = (running = new AbortController());
+  showButtons();
+  showStatus("Generating…");
+  let status;
+  try {
+    // Nothing on the page changes until the server has accepted every request.
+    const responses = await Promise.all(requests.map((request) => open(request, controller.signal)));
+    const added = requests.map(newTry);
+    const kept = isNewTurn ? [] : state.tries.filter((attempt) => !requests.some((request) => answers(request)(attempt)));
+    const tries = [...kept, ...added].slice(-MAX_TRIES);
+    state = { turns, tries, selected: tries.length - 1 };
+    if (isNewTurn && byId("prompt").value === typed) byId("prompt").value = "";
+    showState();
+    byId("tries").lastElementChild.scrollIntoView({ block: "nearest" });
+    await Promise.all(added.map((attempt, index) => fill(attempt, responses[index])));
+    status = outcome(added);
+  } catch (error) {
+    status = controller.signal.aborted ? "Stopped." : "";
+    if (!controller.signal.aborted) showError(error.message);
+    controller.abort();
+  }
+  if (running === controller) {
+    running = null;
+    showStatus(status);
+    showButtons();
   }
 }
 
-for (const [form, action] of [["request", generate], ["key-form", loadControls]]) {
+function clear() {
+  running?.abort();
+  state = { turns: [], tries: [], selected: 0 };
+  showError("");
+  showStatus("");
+  showState();
+}
+
+for (const [form, action] of [["request", generate], ["key-form", connect]]) {
   byId(form).addEventListener("submit", (event) => {
     event.preventDefault();
     action();
   });
 }
-byId("request").addEventListener("input", showCode);
+const CLICKS = { "new-seed": newSeed, reset: resetSliders, stop: () => running?.abort(), clear, chat: clear };
+for (const [id, action] of Object.entries(CLICKS)) byId(id).addEventListener("click", action);
+for (const button of document.querySelectorAll("[data-copies]")) {
+  button.addEventListener("click", () => copySnippet(button.dataset.copies));
+}
+byId("prompt").addEventListener("input", showButtons);
 byId("request").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("generate").click();
 });
-byId("stop").addEventListener("click", () => running?.abort());
-byId("steered").addEventListener("keydown", ({ key, target }) => {
-  const next = { ArrowRight: target.nextElementSibling, ArrowLeft: target.previousElementSibling }[key];
-  if (next?.matches(".token")) {
-    [target.tabIndex, next.tabIndex] = [-1, 0];
-    next.focus();
-  }
-});
-loadControls();
+addEventListener("keydown", ({ key }) => key === "Escape" && unpin());
+addEventListener("pagehide", save);
+// A phone may drop a hidden page without another event.
+document.addEventListener("visibilitychange", save);
+
+if (saved) {
+  restoreFields(saved.form);
+  state = saved.state;
+  for (const attempt of state.tries.filter((each) => !isWhole(each))) attempt.ending = "broken";
+  showState();
+}
+connect();

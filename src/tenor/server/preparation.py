@@ -1,0 +1,98 @@
+"""From a request's body to the engine's sequences and sampling parameters, within the server's limits."""
+
+from dataclasses import dataclass
+
+from tenor.control.binding import bind_steer, check_guard, template_arguments
+from tenor.engine.detokenizer import Detokenizer
+from tenor.engine.prompts import PromptEncoder, PromptTooLong, context_limit, decoding_context
+from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.sequence import Sequence
+from tenor.models.chat import check_template_arguments
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, prompt_text
+from tenor.models.head import head_shape
+from tenor.server.errors import ApiError
+from tenor.server.limits import NEW_TOKENS_WITH_NO_CONTEXT, Limits
+from tenor.server.schema import Body, ChatBody, TokenIds
+from tenor.server.served_model import ServedModel
+
+# OpenAI's default for a completion. A chat's reply goes on until it ends.
+_COMPLETION_TOKENS = 16
+_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    sequences: list[Sequence]
+    # None where only the prompts are to be scored.
+    params: SamplingParams | None
+    # The text of each prompt, if it is to be echoed.
+    echoes: list[str]
+
+
+def prepare(body: Body, served: ServedModel, limits: Limits) -> Prepared:
+    if isinstance(body, ChatBody) and not served.tokenizer.chat_template:
+        raise ApiError(400, f"{served.name} has no chat template. Use /v1/completions.", "messages")
+    if (samples := body.n * len(body.prompts)) > limits.samples:
+        raise ApiError(400, f"The request is for {samples:,} samples, and the limit is {limits.samples:,}.", "n")
+    if strange := [token for token in body.logit_bias if token >= head_shape(served.model)[0]]:
+        raise ApiError(400, f"logit_bias has the token {strange[0]}, which the model lacks.", "logit_bias")
+    sequences = _sequences(body, served, limits)
+    echoes = [
+        served.tokenizer.decode(each.ids, clean_up_tokenization_spaces=False)
+        if isinstance(each, TokenIds)
+        else prompt_text(each)
+        for each in (body.prompts if body.echoes else ())
+    ]
+    if body.max_tokens == 0:
+        return Prepared(sequences, None, echoes)
+    lengths = {"max_new_tokens": _new_tokens(body, sequences, served, limits), "min_new_tokens": body.min_tokens}
+    sampling = body.model_dump(include=_SAMPLING) | lengths | {"logit_bias": body.logit_bias}
+    return Prepared(sequences, SamplingParams.resolve(sampling, served.model.generation_config), echoes)
+
+
+def _sequences(body: Body, served: ServedModel, limits: Limits) -> list[Sequence]:
+    named = served.steer(body.model, body.steer)
+    steer, arguments = bind_steer(named, served.model, check_guard(body.guard)), {}
+    if isinstance(body, ChatBody):
+        arguments = template_arguments(named, check_template_arguments(body.chat_template_kwargs))
+    least_room, context = int(body.max_tokens != 0), context_limit(served.model, steer)
+    most = min(limits.prompt_tokens, context - least_room) if context else limits.prompt_tokens
+    too_long = _too_long(body, f"The prompt is over the limit of {most:,} tokens. Shorten it.")
+    encoder = PromptEncoder(served.model, served.tokenizer, least_room, body.n, chat=False, seed=body.seed)
+    stops, sequences = [stop for stop in body.stop if stop], []
+    for index, prompt in enumerate(body.prompts):
+        try:
+            if isinstance(prompt, TokenIds):
+                tokens = encoder.checked(index, prompt.ids, steer)
+            elif len(prompt_text(prompt)) > most * MAX_CHARACTERS_A_TOKEN:
+                raise too_long
+            else:
+                tokens = encoder.tokens(index, prompt, steer, arguments)
+        except PromptTooLong:
+            raise too_long from None
+        if len(tokens) > most:
+            raise too_long
+        for sequence in encoder.sequences_after(index, tokens, steer):
+            context_tokens = decoding_context(sequence, "text" if isinstance(prompt, TokenIds) else prompt, chat=False)
+            sequence.detokenizer = Detokenizer(served.tokenizer, context_tokens, stops)
+            sequences.append(sequence)
+    return sequences
+
+
+def _new_tokens(body: Body, sequences: list[Sequence], served: ServedModel, limits: Limits) -> int:
+    context, wanted = context_limit(served.model, sequences[0].steer), body.max_tokens or 0
+    room = limits.new_tokens or context or NEW_TOKENS_WITH_NO_CONTEXT
+    if wanted > room:
+        raise ApiError(400, f"max_tokens is over the limit of {room:,}.", "max_tokens")
+    if context:
+        room = min(room, context - max(len(sequence.prompt_tokens) for sequence in sequences))
+    if wanted > room:
+        raise _too_long(body, f"The prompt leaves room for {room:,} tokens in the model's context. Lower max_tokens.")
+    usual = room if isinstance(body, ChatBody) else min(room, max(_COMPLETION_TOKENS, body.min_tokens))
+    if body.min_tokens > (new_tokens := wanted or usual):
+        raise ApiError(400, f"min_tokens is more than max_tokens, which is {new_tokens:,}.", "min_tokens")
+    return new_tokens
+
+
+def _too_long(body: Body, message: str) -> ApiError:
+    return ApiError(400, message, "messages" if isinstance(body, ChatBody) else "prompt", "context_length_exceeded")
