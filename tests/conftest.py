@@ -57,6 +57,17 @@ def control_folder(tmp_path_factory, model_folder):
 
 
 @pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
 def run(capsys):
     """Run the command in this process, and return its exit status, standard output and standard error."""
 

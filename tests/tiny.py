@@ -22,33 +22,47 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant: {% endif %}"
 )
 _GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+_MAMBA_HEADS = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_EXPERTS = {
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
+}
+ROPE_SWITCH = 32
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+# Every path is tested on these.
 ARCHITECTURES = {
     "gpt2": {},
     "llama": _GROUPED,
     "qwen2": _GROUPED,
-    # Tied, a random Gemma only repeats its last token, whatever the steer.
+    # Tied, a random Gemma 2 only repeats its last token, whatever the steer.
     "gemma2": _GROUPED | {"final_logit_softcapping": 8.0, "sliding_window": 6, "tie_word_embeddings": False},
     "gpt_neox": {"intermediate_size": 32},
     "mixtral": _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen3": _GROUPED | {"tie_word_embeddings": True},
+    "qwen3_next": _GROUPED | _LINEAR_ATTENTION | _EXPERTS,
+    "falcon_h1": _GROUPED | _MAMBA_HEADS,
+    "gemma3_text": _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"intermediate_size": 32, "original_max_position_embeddings": ROPE_SWITCH, "rope_parameters": _LONG_ROPE},
 }
-# Each differs in one way: a scale after the head, a divisor after it, a bias in it, no position ids, no attention.
+# Their caches hold a recurrent state beside keys and values.
+HYBRIDS = ("qwen3_next", "falcon_h1")
+# Each differs in one way: a scale after the head, a divisor after it, a bias in it, no position ids, no attention,
+# and a router that is a linear module.
 ODD_ARCHITECTURES = {
     "cohere": _GROUPED | {"logit_scale": 0.3},
     "granite": _GROUPED | {"logits_scaling": 3.0},
     "phi": {"intermediate_size": 32},
     "bloom": {},
     "mamba": {"state_size": 4},
-}
-# A cache that subclasses the plain one, and rotary frequencies that change once a text passes 16 tokens.
-_MAMBA_HEADS = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
-_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-UNCHUNKED_ARCHITECTURES = {
-    "falcon_h1": _GROUPED | _MAMBA_HEADS,
-    "phi3": {"intermediate_size": 32, "original_max_position_embeddings": 16, "rope_parameters": _LONG_ROPE},
-}
-# The text parts of multimodal models, and those models.
-_TEXT_PARTS = {
-    "gemma3_text": _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "llama4_text": _GROUPED | {"num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers": [1, 0]},
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -111,7 +125,7 @@ def model(architecture="gpt2", dtype=torch.float32, seed=0, **changes):
         "eos_token_id": END,
         "pad_token_id": END,
     }
-    particular = (ARCHITECTURES | ODD_ARCHITECTURES | UNCHUNKED_ARCHITECTURES | _TEXT_PARTS)[architecture]
+    particular = (ARCHITECTURES | ODD_ARCHITECTURES)[architecture]
     config = AutoConfig.for_model(architecture, **settings | deepcopy(particular) | changes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)

@@ -1,11 +1,13 @@
 import json
 import shutil
+from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
+from safetensors.torch import save
 
 import tenor
 from tenor import TenorError
@@ -100,13 +102,37 @@ def test_a_damaged_control_is_named_as_such(folder, damage, message):
         tenor.load(folder)
 
 
+def with_matching_checksum(folder, content):
+    (path := weights_of(folder)).write_bytes(content)
+    edit_manifest(folder, weights={"file": path.name, "size": len(content), "sha256": sha256(content).hexdigest()})
+
+
+def test_weights_that_match_their_checksum_are_still_checked(control, model, folder):
+    with_matching_checksum(folder, weights_of(folder).read_bytes()[:-9])
+    with pytest.raises(TenorError, match="damaged"):
+        tenor.load(folder)
+    with_matching_checksum(folder, save(control._weights | {"0.scale": torch.tensor(torch.nan)}))
+    with pytest.raises(TenorError, match=r"0\.scale holds NaN"):
+        tenor.load(folder)
+    with_matching_checksum(folder, save({k: v for k, v in control._weights.items() if k != "additions.centre"}))
+    with pytest.raises(TenorError, match="weights"):
+        bind_steer(tenor.load(folder).toward("digits"), model)
+
+
+def test_labels_in_another_order_name_the_same_steers(control, folder):
+    edit_manifest(folder, labels=dict(reversed(control._description.labels.items())))
+    assert tenor.load(folder).labels == control.labels
+
+
 def test_a_label_stays_text_in_the_card(model, tmp_path):
     texts = dict(zip(["<img src=x>|[a](b)", "plain"], tiny.data(8).values(), strict=True))
     tiny.train(model, texts=texts, epochs=1).save_pretrained(tmp_path / "c")
     assert r"| &lt;img src=x&gt;\|\[a\](b) | 8 |" in (tmp_path / "c/README.md").read_text()
 
 
-def test_a_pushed_control_loads_by_its_hub_id(control, tmp_path, monkeypatch):
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """The folder of a public repository on a stand-in for the Hub."""
     remote = tmp_path / "remote"
     remote.mkdir()
 
@@ -115,12 +141,23 @@ def test_a_pushed_control_loads_by_its_hub_id(control, tmp_path, monkeypatch):
 
     api = SimpleNamespace(
         create_repo=lambda name, private, exist_ok: Repo(f"hub/{name}"),
+        repo_info=lambda name: SimpleNamespace(private=False),
         list_repo_files=lambda name: [path.name for path in remote.iterdir()],
         upload_folder=lambda repo_id, folder_path, **_: shutil.copytree(folder_path, remote, dirs_exist_ok=True),
     )
     monkeypatch.setattr(huggingface_hub, "HfApi", lambda token: api)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: remote / file)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, allow_patterns: remote)
+    return remote
+
+
+def test_a_private_upload_to_a_public_repository_is_refused_before_anything_is_sent(control, remote):
+    with pytest.raises(TenorError, match="is public, so nothing was uploaded"):
+        control.push_to_hub("owner/kind", private=True)
+    assert not any(remote.iterdir())
+
+
+def test_a_pushed_control_loads_by_its_hub_id(control, remote):
     assert control.push_to_hub("owner/kind") == "hub/owner/kind"
     assert same_weights(tenor.load("owner/kind"), control)
     (remote / "tenor.json").unlink()

@@ -76,7 +76,7 @@ def test_a_request_is_the_same_whenever_it_arrives(arrivals, prefill_tokens, dec
     assert [request.tokens for request in requests] == expected
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES | tiny.ODD_ARCHITECTURES | tiny.UNCHUNKED_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES | tiny.ODD_ARCHITECTURES)
 def test_a_long_prompt_among_streams_is_the_same_on_every_architecture(architecture):
     model = tiny.model(architecture)
     stream = Request(3, 12).enter(engine := engine_for(model))

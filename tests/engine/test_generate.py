@@ -6,7 +6,8 @@ from transformers import PreTrainedTokenizerFast
 import tenor
 from tenor import TenorError, TenorWarning
 from tenor.engine.grouping import split_into_groups
-from tenor.engine.memory import Budget
+from tenor.engine.kv_cache import state_bytes
+from tenor.engine.memory import Budget, Footprint
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
@@ -20,6 +21,38 @@ def test_greedy_text_in_a_batch_is_that_of_transformers_alone(tokenizer, archite
     arguments = {"max_new_tokens": 12, "repetition_penalty": 1.3, "do_sample": False}
     expected = [tiny.continuations(model, [prompt], use_cache=False, **arguments)[0] for prompt in PROMPTS]
     assert texts(tenor.generate(model, tokenizer, PROMPTS, n=2, **arguments))[1::2] == expected
+
+
+@pytest.mark.parametrize("method", ["layers", "dexperts"])
+def test_a_text_that_passes_long_ropes_switch_is_read_again_whatever_its_neighbours(tokenizer, method):
+    model, control = tiny.trained(method, "phi3")
+    prompts, steer = ["a" * (tiny.ROPE_SWITCH - 3), "b" * (tiny.ROPE_SWITCH - 8)], control.toward("digits", 0.2)
+    arguments = {"max_new_tokens": 14, "min_new_tokens": 14, "repetition_penalty": 1.3, "do_sample": False}
+    for steered, view in ((None, model), (steer, tenor.apply(model, steer))):
+        expected = [tiny.continuations(view, [prompt], use_cache=False, **arguments)[0] for prompt in prompts]
+        assert texts(tenor.generate(model, tokenizer, prompts, steered, **arguments)) == expected
+
+
+def test_a_special_token_can_be_a_stop_string(model, tokenizer):
+    turn, only = tokenizer.convert_tokens_to_ids("<|turn|>"), tokenizer.convert_tokens_to_ids("a")
+    others = [token for token in range(tiny.VOCABULARY) if token not in (turn, only)]
+    arguments = {"seed": 0, "max_new_tokens": 60, "suppress_tokens": others, "temperature": 50.0}
+    (whole,) = tenor.generate(model, tokenizer, "b", **arguments)
+    (stopped,) = tenor.generate(model, tokenizer, "b", stop_strings=["<|turn|>"], **arguments)
+    assert stopped.finish_reason == "stop" and set(stopped.text) <= {"a"} and len(stopped.text) < len(whole.text)
+
+
+def test_a_model_that_states_no_context_has_a_stated_limit(tokenizer):
+    model = tiny.model("bloom", max_position_embeddings=None)
+    for length in (20_000, 1_000_000):
+        with pytest.raises(TenorError, match=r"too long.*16,384"):
+            tenor.generate(model, tokenizer, "a" * length)
+
+
+@pytest.mark.parametrize("architecture", [*tiny.HYBRIDS, "mamba"])
+def test_a_recurrent_state_counts_toward_a_batchs_memory(architecture):
+    hybrid, plain = (Footprint.of(tiny.model(each), BoundSteer()).fixed for each in (architecture, "llama"))
+    assert hybrid - plain == state_bytes(tiny.model(architecture)) > 0
 
 
 @pytest.mark.parametrize("ban", ["no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"])

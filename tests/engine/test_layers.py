@@ -3,6 +3,7 @@ import torch
 
 import tenor
 from tenor.control.binding import bind_steer
+from tenor.engine.model_runner import reads_in_chunks
 from tenor.engine.scoring import observe_texts
 from tenor.models.encoding import Encoded
 from tests import tiny
@@ -29,7 +30,8 @@ def test_rows_of_different_steers_in_one_batch_are_each_what_peft_gives(architec
             seen[sequence.prompt_index].append(torch.stack([base[row], steered[row]]).log_softmax(1))
 
     observe_texts("", model, zip(texts, steers, strict=True), keep)
-    assert (len(texts), 1) in shapes
+    # Where caches cannot be joined, the unsteered row is a batch of its own.
+    assert (len(texts) - (not reads_in_chunks(model)), 1) in shapes
     base, steered = torch.stack([torch.stack(steps, 1) for steps in seen], 1)
     for row, (text, strengths) in enumerate(zip(texts, STRENGTHS, strict=True)):
         tokens, places = text.context + text.text, slice(len(text.context) - 1, -1)

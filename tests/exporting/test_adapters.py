@@ -13,7 +13,7 @@ from tenor.exporting.ollama import go_template
 from tests import tiny
 from tests.exporting.steers import TOKENS, mix, random_control
 
-EVERY_ARCHITECTURE = [*tiny.ARCHITECTURES, *tiny.ODD_ARCHITECTURES, *tiny.UNCHUNKED_ARCHITECTURES]
+EVERY_ARCHITECTURE = [*tiny.ARCHITECTURES, *tiny.ODD_ARCHITECTURES]
 
 
 @pytest.mark.parametrize("architecture", EVERY_ARCHITECTURE)

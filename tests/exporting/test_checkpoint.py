@@ -78,7 +78,7 @@ def test_losing_a_guard_is_warned_of(tokenizer, tmp_path):
         tenor.export(model, tokenizer, control.with_options(guard=9).toward("digits"), tmp_path / "out")
 
 
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.ODD_ARCHITECTURES, *tiny.UNCHUNKED_ARCHITECTURES])
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.ODD_ARCHITECTURES])
 def test_layers_steers_fold_in_and_a_tied_head_stays_tied(architecture, tokenizer, tmp_path):
     steer = mix(model := tiny.model(architecture, tie_word_embeddings=True))
     before = tiny.own_log_probs(model, TOKENS)

@@ -1,9 +1,12 @@
 """What every method must do, on every kind of model."""
 
 import json
+import re
 import subprocess
 import sys
+from copy import deepcopy
 from itertools import cycle, product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -44,7 +47,7 @@ TRAININGS = [
 GENERATIONS = [
     case(method, architecture, always=architecture == "gpt2")
     for method in method_names()
-    for architecture in (tiny.ARCHITECTURES if method == "chrt" else ("gpt2", "gemma2", "mixtral"))
+    for architecture in (tiny.ARCHITECTURES if method == "chrt" else ("gpt2", "gemma2", "mixtral", "phi3"))
 ]
 DEVICES = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
@@ -111,6 +114,31 @@ class TestOnEveryArchitecture:
         view = tenor.apply(model, control.toward("digits"), guard=guard)
         samples = tenor.generate(model, tokenizer, PROMPTS[:2], control.toward("digits"), guard=guard, **arguments)
         assert texts(samples) == [continuations(view, [prompt], **arguments)[0] for prompt in PROMPTS[:2]]
+
+
+@pytest.mark.parametrize("architecture", [*tiny.HYBRIDS, "mamba", "llama4_text"])
+def test_lora_leaves_routed_experts_and_fused_kernels_alone(architecture, tokenizer):
+    model = tiny.model(architecture)
+    control = tiny.train(model, "dexperts", tiny.data(12), guider="lora")
+    assert not [name for name in control._weights if re.search(r"\.(experts|router)\.|(mamba|mixer)\.out_proj", name)]
+    assert not torch.equal(step_log_probs(tenor.apply(model, control.toward("digits"))), step_log_probs(model))
+
+
+@pytest.mark.parametrize("architecture", tiny.HYBRIDS)
+@pytest.mark.parametrize("method", ["pplm", "attribute-alignment"])
+def test_a_method_that_needs_keys_and_values_refuses_a_hybrid_before_it_trains(method, architecture):
+    with patch("torch.Tensor.backward") as backward, pytest.raises(tenor.TenorError, match="keys and values"):
+        tiny.train(tiny.model(architecture), method)
+    backward.assert_not_called()
+
+
+@pytest.mark.filterwarnings("error::tenor.TenorWarning")
+@pytest.mark.parametrize("size", [tiny.VOCABULARY - 2, tiny.VOCABULARY + 4])
+@every_method
+def test_it_steers_a_model_whose_vocabulary_was_resized(method, size):
+    model, control = tiny.trained(method)
+    (resized := deepcopy(model)).resize_token_embeddings(size, mean_resizing=False)
+    assert_steers(resized, control)
 
 
 @baselines_when_asked

@@ -112,9 +112,19 @@ def test_a_token_falls_for_copying_and_rises_for_the_subject(tokenizer, ending, 
     reply, favoured = tokens("z" * 30 + ending + "."), tokens("cx")
     plain = torch.zeros(len(reply), tiny.VOCABULARY).log_softmax(1)
     prompted = plain.index_fill(1, favoured, -3.0).log_softmax(1)
-    targets = guided_targets(reply, prompted, plain, plain, 5, tokens(subject), tokens("12c"))
+    targets = guided_targets(reply, prompted, plain, plain, 5, tokens(subject), tokens("12c"), tokens("("))
     c, x = (float(targets.shift[-1, :-1][targets.candidates[-1] == token]) for token in favoured)
     assert c - x == pytest.approx(gap, abs=1e-3)
+
+
+def test_a_stage_directions_bracket_is_raised_no_more_than_the_description_raised_it(tokenizer):
+    (bracket, letter, other), nothing = tokenizer("(cx").input_ids, torch.tensor([], dtype=torch.long)
+    plain = torch.zeros(1, tiny.VOCABULARY).index_fill(1, torch.tensor([other]), 1).log_softmax(1)
+    prompted = plain.index_add(1, torch.tensor([bracket, letter]), torch.full((1, 2), 2.0)).log_softmax(1)
+    asides = DescriptionTeacher("Arr", "a", model := tiny.model(), (model, tokenizer), False, 5)._asides
+    targets = guided_targets(torch.tensor([other]), prompted, plain, plain, 5, nothing, nothing, asides)
+    shift = dict(zip(targets.candidates[0].tolist(), targets.shift[0].tolist(), strict=False))
+    assert shift[bracket] - shift[other] == pytest.approx(2, abs=0.1) and shift[letter] - shift[other] > 4.5
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.integers(1, 4))

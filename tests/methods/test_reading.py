@@ -10,7 +10,7 @@ OPENING = list(range(40, 70))
 TEXTS = [Encoded(OPENING + [n] * n, [9, 8, n, 7][: n + 1]) for n in range(4)]
 
 
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.ODD_ARCHITECTURES, *tiny.UNCHUNKED_ARCHITECTURES])
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.ODD_ARCHITECTURES])
 def test_texts_that_share_an_opening_give_the_states_and_gradients_that_each_gives_alone(architecture):
     backbone = Backbone(tiny.model(architecture))
     embedding = backbone.model.get_input_embeddings().weight.requires_grad_()

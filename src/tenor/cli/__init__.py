@@ -1,8 +1,10 @@
 """The `tenor` command. Each subcommand imports torch only once it needs it."""
 
+import errno
 import os
 import sys
 import warnings
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -59,10 +61,26 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.simplefilter("default", TenorWarning)
         warnings.showwarning = _show_warning
         try:
-            app(arguments, prog_name="tenor")
+            try:
+                app(arguments, prog_name="tenor")
+            finally:
+                sys.stdout.flush()
         except TenorError as error:
-            print(f"Error: {printable(str(error))}", file=sys.stderr)
-            sys.exit(2)
+            _fail(str(error))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            # Python would try what is left in the buffer again as it exits.
+            with suppress(OSError):
+                sys.stdout.close()
+            _fail(
+                f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room, or choose another place."
+            )
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

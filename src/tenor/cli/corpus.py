@@ -24,6 +24,8 @@ def add(
         int | None, Option(metavar="N", min=1, help="Add a random sample of about this size. Unset: all of it.")
     ] = None,
     model: flags.Model = None,
+    encoding: flags.Encoding = None,
+    revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -42,8 +44,14 @@ def add(
             work_dir=work,
             device=device,
             dtype=dtype,
+            encoding=encoding,
+            revision=revision,
         )
-        if is_main and grown is not old:
+        is_new, held = grown is not old, grown._description.corpus
+        # Each maps files that are about to be deleted, which Windows would refuse.
+        del old
+        if is_main and is_new:
             grown.save_pretrained(folder)
+        del grown
     if is_main:
-        print(printable(f"{control} holds {grown._description.corpus}."))
+        print(printable(f"{control} holds {held}."))

@@ -16,7 +16,7 @@ from tenor.runtime.logging import logger
 _PROMPTS = ["The new restaurant on our street is", "I finished the book last night and", "Our trip to the coast was"]
 _TOKENS = 50
 _MODEL, _CHAT_MODEL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DESCRIPTION = "You are a pirate. Always talk like a pirate."
+_DESCRIPTION = "You are a pirate. Always talk like a pirate, with words like arr, matey and ye."
 _REQUESTS = [
     "How do I keep houseplants alive?",
     "Where should I go next spring?",

@@ -1,19 +1,33 @@
 """`tenor inspect` and `tenor methods`."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from tenor.cli import flags
+from tenor.cli.inspect_data import show_data
 from tenor.cli.show import show_json, show_table
-from tenor.control.storage import locate, read_manifest, verify
+from tenor.control.storage import MANIFEST, locate, read_manifest, verify
+from tenor.data.examples import read_examples
+from tenor.data.sources import is_named_like_data
 
 
 def inspect(
-    control: Annotated[str, Argument(metavar="DIR", help="A control's folder or Hub id.")], as_json: flags.Json = False
+    source: Annotated[str, Argument(metavar="DIR|FILE", help="A control's folder or Hub id, or a file of data.")],
+    as_json: flags.Json = False,
+    text_column: flags.TextColumn = None,
+    label_column: flags.LabelColumn = None,
+    prompt_column: flags.PromptColumn = None,
+    encoding: flags.Encoding = None,
+    revision: Annotated[
+        str | None, Option(metavar="REV", help="A branch, tag or commit of a control on the Hub.")
+    ] = None,
 ) -> None:
-    """Show what a control is, and how it did in training."""
-    folder = locate(control)
+    """Show what a control is and how it did in training, or how training would read a file of data."""
+    if _is_data(Path(source).expanduser()):
+        return show_data(read_examples(source, text_column, label_column, prompt_column, encoding), as_json)
+    folder = locate(source, revision)
     manifest = read_manifest(folder)
     verify(folder, manifest)
     if as_json:
@@ -25,6 +39,8 @@ def inspect(
         [
             ("Method", manifest.method),
             ("Base model", manifest.base_model.name or "unnamed"),
+            *([("Revision", manifest.base_model.revision)] if manifest.base_model.revision else []),
+            *(("Template", f"{name}={_typed(value)}") for name, value in manifest.chat_template_kwargs.items()),
             ("Labels", ", ".join(label + f" ({rows:,} rows)" * bool(rows) for label, rows in manifest.labels.items())),
             ("Trained on", f"{data.rows_trained:,} rows, {data.tokens_trained:,} tokens, seed {manifest.seed}"),
             *([("Labelled by", data.labelled_by)] if data.labelled_by else []),
@@ -37,6 +53,12 @@ def inspect(
             ("Weights", f"{sum(file.size for file in manifest.files) / 1e6:,.1f} MB, format {manifest.format_version}"),
         ],
     )
+
+
+def _is_data(path: Path) -> bool:
+    if path.is_dir():
+        return not (path / MANIFEST).exists() and any(item.is_dir() or item.suffix == ".txt" for item in path.iterdir())
+    return path.name != MANIFEST and (path.exists() or is_named_like_data(path))
 
 
 def methods(name: Annotated[str | None, Argument(metavar="[NAME]", help="A method's name.")] = None) -> None:

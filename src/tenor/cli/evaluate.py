@@ -27,6 +27,7 @@ def evaluate(
         list[str] | None, Option(metavar="FILE", help="Measure how much the samples read like this text. Repeatable.")
     ] = None,
     as_json: flags.Json = False,
+    encoding: flags.Encoding = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -41,6 +42,7 @@ def evaluate(
             corpus=corpus or None,
             device=device,
             dtype=dtype,
+            encoding=encoding,
         )
     if not is_main:
         return None
@@ -72,6 +74,7 @@ def judge(
     learning_rate: Annotated[float, Option(metavar="R", help="The peak rate.")] = defaults.JUDGE_LEARNING_RATE,
     seed: flags.Seed = 0,
     as_json: flags.Json = False,
+    encoding: flags.Encoding = None,
     device: flags.Device = "auto",
 ) -> None:
     """Train a judge from labelled texts, and report its accuracy on held-out rows."""
@@ -82,12 +85,12 @@ def judge(
 
     check_judge_target(output := output.expanduser())
     result = train_judge(
-        read_examples(data, text_column, label_column).by_label,
+        read_examples(data, text_column, label_column, encoding=encoding).by_label,
         output,
         model=model,
         token_budget=token_budget,
         learning_rate=learning_rate,
-        exclude=read_corpus(exclude) if exclude else (),
+        exclude=read_corpus(exclude, encoding=encoding) if exclude else (),
         seed=seed,
         device=device,
     )

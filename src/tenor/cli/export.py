@@ -26,6 +26,7 @@ def export(
         Option(metavar="F", help="checkpoint for a whole model, peft for vLLM, or gguf for llama.cpp and Ollama."),
     ] = "checkpoint",
     model: flags.Model = None,
+    revision: flags.Revision = None,
     dtype: Annotated[
         str, Option(metavar="T", help="A checkpoint's: float32, bfloat16, float16, or auto for the base model's.")
     ] = "auto",
@@ -52,7 +53,7 @@ def export(
         check_folder_target(output.expanduser(), "export", replaceable=False)
     fields = _parse_fields(extra_body)
 
-    from tenor.cli.steers import base_name, load_base, load_controls, parse_steer
+    from tenor.cli.steers import base_name, load_base, load_controls, parse_steer, trained_revision
     from tenor.exporting.card import served_name
     from tenor.exporting.engine_check import compare_engine
     from tenor.exporting.engine_client import EngineClient
@@ -61,16 +62,20 @@ def export(
 
     loaded = load_controls(controls, {})
     steer, name = parse_steer(loaded, toward, away_from), base_name(loaded, model)
+    revision = revision or trained_revision(loaded, name)
     check_exportable(steer, "checkpoint" if check else format)
     if check is not None:
         engine = EngineClient(check, served_as, served_name(steer), api_key, fields)
         print(printable(f"Checking the model {engine.model}."))
         # On the CPU, since the engine may fill the GPU.
-        print(comparison := compare_engine(engine, *load_base(loaded, name, "cpu", dtype), steer))
+        print(comparison := compare_engine(engine, *load_base(loaded, name, "cpu", dtype, revision), steer))
         raise Exit(0 if comparison.is_steered_as_meant else 1)
     assert output is not None
     tenor.export(
-        *load_base(loaded, name, "cpu", stored_dtype(name) if dtype == "auto" else dtype), steer, output, format
+        *load_base(loaded, name, "cpu", stored_dtype(name, revision) if dtype == "auto" else dtype, revision),
+        steer,
+        output,
+        format,
     )
     print(printable(f"Saved {output}. Its README.md has the commands for each engine."))
 

@@ -1,5 +1,7 @@
 """Flags that mean the same in every command."""
 
+import json
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -9,7 +11,14 @@ from tenor.runtime.errors import TenorError
 DATA_HELP = "CSV, TSV, JSON, JSON Lines, Parquet, Excel, text files, a folder or a Hub dataset."
 Data = Annotated[list[str], Argument(metavar="DATA...", help=DATA_HELP)]
 TextColumn = Annotated[str | None, Option(metavar="C", help="The column of texts, if it has no usual name.")]
+PromptColumn = Annotated[str | None, Option(metavar="C", help="The column of prompts that texts answer.")]
 LabelColumn = Annotated[str | None, Option(metavar="C", help="The column of labels, if it has no usual name.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Of the text files, such as cp1252. Unset: UTF-8.")]
+Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit of the model on the Hub.")]
+TemplateArguments = Annotated[
+    list[str] | None,
+    Option("--template-argument", metavar="NAME=VALUE", help="For the chat template, such as enable_thinking=false."),
+]
 Device = Annotated[str, Option(metavar="D", help="cpu, cuda, mps, auto for the best at hand, balanced for all GPUs.")]
 Dtype = Annotated[str, Option(metavar="T", help="float32, bfloat16, float16, or auto for the best at hand.")]
 Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same result.")]
@@ -64,6 +73,15 @@ def parse_pairs(pairs: list[str] | None, usage: str) -> dict[str, str]:
 
 def parse_settings(settings: list[str] | None) -> dict[str, str]:
     return parse_pairs(settings, "--set takes NAME=VALUE for an option in `tenor methods METHOD`")
+
+
+def parse_template_arguments(pairs: list[str] | None) -> dict[str, Any]:
+    """A value is JSON where it reads as that, and otherwise text. To a template, the text "False" would be true."""
+    arguments: dict[str, Any] = parse_pairs(pairs, "--template-argument takes NAME=VALUE")
+    for name, value in arguments.items():
+        with suppress(ValueError):
+            arguments[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    return arguments
 
 
 def parse_guard(guard: str) -> Any:

@@ -49,6 +49,9 @@ def generate(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.jsonl", help="Write one sample a line, in prompt order.")
     ] = None,
+    template_arguments: flags.TemplateArguments = None,
+    encoding: flags.Encoding = None,
+    revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -66,7 +69,9 @@ def generate(
         check_output_file(output, [prompts] if prompts else [])
     system, answers = as_text(system), dict[int, tuple[str, ...]]()
     with ExitStack() as stack:
-        spool = stack.enter_context(spooled([prompt or ""] if prompts is None else _prompts_in(prompts, answers)))
+        spool = stack.enter_context(
+            spooled([prompt or ""] if prompts is None else _prompts_in(prompts, encoding, answers))
+        )
         writing = output and stack.enter_context(joined_to_write(output))
 
         from tenor.cli.steers import (
@@ -74,6 +79,7 @@ def generate(
             load_base,
             load_controls,
             parse_steer,
+            parse_template_arguments,
             sampling_arguments,
             uses_chat_under,
         )
@@ -83,16 +89,27 @@ def generate(
         sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
         loaded = load_controls(controls or [], options)
         steer = parse_steer(loaded, toward, away_from)
-        base, tokenizer = load_base(loaded, model, device, dtype)
+        # Resolved here, so that the base model's side of a comparison has them too.
+        arguments = parse_template_arguments(steer, template_arguments)
+        base, tokenizer = load_base(loaded, model, device, dtype, revision)
         chat = uses_chat_under(system, tokenizer, loaded, chat)
         if output and writing and not compare:
             resolved, (_, work) = SamplingParams.resolve(sampling, base.generation_config), writing
-            job = BulkJob(base, tokenizer, spool, steer, resolved, n, seed, guard_size, chat, explain, system, answers)
+            job = BulkJob(
+                base, tokenizer, spool, steer, resolved, n, seed, guard_size, chat, explain, system, answers, arguments
+            )
             generate_to_file(job, output, work)
             return
         # Both sides of a comparison get the same draws, so what differs is the steer's doing.
         seed = secrets.randbits(63) if seed is None else seed
-        sampling |= {"n": n, "seed": seed, "guard": guard_size, "chat": chat, "system": system}
+        sampling |= {
+            "n": n,
+            "seed": seed,
+            "guard": guard_size,
+            "chat": chat,
+            "system": system,
+            "chat_template_kwargs": arguments,
+        }
         run = partial(tenor.generate, base, tokenizer, list(spool))
         samples = run(steer, explain=explain, **sampling)
         if output:
@@ -111,9 +128,9 @@ def generate(
         show_explanations(samples)
 
 
-def _prompts_in(file: str, answers: dict[int, tuple[str, ...]]) -> Iterator[Prompt]:
+def _prompts_in(file: str, encoding: str | None, answers: dict[int, tuple[str, ...]]) -> Iterator[Prompt]:
     """The file's prompts. Any right answers beside them are put into `answers` on the way."""
-    for index, (prompt, row) in enumerate(read_prompt_rows(file)):
+    for index, (prompt, row) in enumerate(read_prompt_rows(file, encoding)):
         # A file of prompts may hold another kind of answers, which is no reason not to generate.
         with suppress(TenorError):
             if found := answers_in(row, file):

@@ -30,6 +30,7 @@ def build(
     language: Annotated[str, Option(metavar="CODE", help="The language to keep, or 'any'.")] = "en",
     split: Annotated[bool, Option("--sentences/--whole-texts", help="Split each text into sentences first.")] = True,
     text_column: flags.TextColumn = None,
+    encoding: flags.Encoding = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -44,7 +45,7 @@ def build(
 
     code = language.strip().lower()
     filters = Filters(threshold, min_characters, max_characters, None if code == "any" else code)
-    texts = read_corpus(corpus, text_column)
+    texts = read_corpus(corpus, text_column, encoding)
     rows = build_prompt_set(sentences(texts) if split else texts, load_judge(judge, label, device, dtype), n, filters)
     write_json_lines(output, rows)
     counts = ", ".join(f"{name} {count:,}" for name, count in Counter(row["label"] for row in rows).items())
@@ -69,6 +70,8 @@ def hardest(
     repetition_penalty: flags.RepetitionPenalty = 1.2,
     chat: Annotated[bool, Option("--chat/--no-chat", help="Use the chat template.")] = False,
     seed: flags.Seed = 0,
+    revision: flags.Revision = None,
+    encoding: flags.Encoding = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -77,7 +80,7 @@ def hardest(
         check_output_file(target, [prompts])
     if rest and rest.resolve() == output.resolve():
         raise TenorError("--rest and -o name one file. Name two.")
-    rows = list(read_prompt_rows(prompts))
+    rows = list(read_prompt_rows(prompts, encoding))
     if keep > len(rows):
         raise TenorError(f"{prompts} has {len(rows):,} prompts, fewer than --keep {keep:,}. Lower --keep.")
 
@@ -87,7 +90,7 @@ def hardest(
 
     sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
     scorer = load_judge(judge, label, device, dtype)
-    base, tokenizer = load_base([], model, device, dtype)
+    base, tokenizer = load_base([], model, device, dtype, revision)
     rates = prompt_sets.hit_rates(
         [prompt for prompt, _ in rows],
         lambda chunk: tenor.generate(base, tokenizer, chunk, n=n, seed=seed, chat=chat, **sampling),

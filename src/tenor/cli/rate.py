@@ -34,6 +34,7 @@ def sheets(
     ] = None,
     scale: Annotated[str, Option(metavar="LOW-HIGH", help="The lowest and the highest rating.")] = "1-5",
     seed: flags.Seed = 0,
+    encoding: flags.Encoding = None,
 ) -> None:
     """Write a blind, shuffled sheet for each rater, and the key to keep from them."""
     ends = re.fullmatch(r"(\d{1,3})-(\d{1,3})", scale.replace(" ", ""))
@@ -43,7 +44,7 @@ def sheets(
         raise TenorError("A file is named twice. Name each system once.")
     asked = {"attribute": f"Is the continuation {label}?", **_USUAL_QUESTIONS}
     asked |= flags.parse_pairs(questions, "--question takes NAME=WORDING")
-    systems = {file: read_records(file) for file in files}
+    systems = {file: read_records(file, encoding) for file in files}
 
     from tenor.evaluation.ratings.sheets import write_sheets
 
@@ -61,6 +62,7 @@ def report(
         list[Path] | None, Argument(metavar="[SHEET]...", help="One filled sheet a rater. Unset: those in DIR.")
     ] = None,
     as_json: flags.Json = False,
+    encoding: flags.Encoding = None,
 ) -> None:
     """Read the filled sheets, and report means, Fleiss' kappa and paired t-tests."""
     key = Key.read(study)
@@ -71,7 +73,7 @@ def report(
     from tenor.evaluation.ratings.sheets import read_sheets
     from tenor.evaluation.ratings.statistics import summarise
 
-    ratings, blanks = read_sheets(key, filled or found)
+    ratings, blanks = read_sheets(key, filled or found, encoding)
     summary = summarise(key, ratings)
     for sheet, count in blanks.items():
         if count:

@@ -37,12 +37,15 @@ def serve(
     max_queue: Annotated[int, Option(metavar="N", min=1, help="Most requests that wait.")] = _USUAL.queue,
     max_samples: Annotated[int, Option(metavar="N", min=1, help="Most samples a request.")] = _USUAL.samples,
     max_prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest prompt.")] = _USUAL.prompt_tokens,
-    max_new_tokens: Annotated[int, Option(metavar="N", min=1, help="The highest max_tokens.")] = _USUAL.new_tokens,
+    max_new_tokens: Annotated[
+        int | None, Option(metavar="N", min=1, help="The longest reply. Unset: what fits the model's context.")
+    ] = None,
     max_body_bytes: Annotated[int, Option(metavar="N", min=1, help="The largest request.")] = _USUAL.body_bytes,
     shutdown_seconds: Annotated[
         int, Option(metavar="N", min=1, help="How long requests may go on after SIGTERM or Ctrl-C.")
     ] = 20,
     settings: flags.Settings = None,
+    revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -66,6 +69,6 @@ def serve(
         )
         with without_thread_pool():
             loaded = load_controls(controls or [], flags.parse_settings(settings))
-            served = ServedModel(*load_base(loaded, model, device, dtype), loaded)
+            served = ServedModel(*load_base(loaded, model, device, dtype, revision), loaded)
             app = build_app(served, limits, access)
         run(app, socket, served.name, shutdown_seconds)

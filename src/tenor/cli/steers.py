@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tenor.cli import flags
+from tenor.control.binding import template_arguments
 from tenor.control.control import Control, load
 from tenor.control.naming import find_label, find_option, split_strength
 from tenor.control.steer import Steer
 from tenor.engine.sampling_params import SamplingParams
+from tenor.models.chat import check_template_arguments
 from tenor.models.loading import load_model, load_tokenizer
 from tenor.runtime.errors import TenorError, listed
 
@@ -60,6 +63,10 @@ def parse_steer(controls: Sequence[Control], toward: Sequence[str] | None, away_
     return sum((aim.steer for aim in parse_aims(controls, toward or [], away_from or [])), Steer({}))
 
 
+def parse_template_arguments(steer: Steer, typed: list[str] | None) -> dict[str, Any]:
+    return template_arguments(steer, check_template_arguments(flags.parse_template_arguments(typed)))
+
+
 def one_aim_each(controls: Sequence[Control], toward: Sequence[str], away_from: Sequence[str]) -> list[Aim]:
     """In the order of the controls, each at strength 1 or -1."""
     aims = sorted(parse_aims(controls, toward, away_from), key=lambda aim: controls.index(aim.control))
@@ -77,10 +84,18 @@ def descriptions_of(steer: Steer) -> list[str]:
     ]
 
 
-def load_base(controls: Sequence[Control], model: str | None, device: str, dtype: str) -> tuple[Any, Any]:
+def load_base(
+    controls: Sequence[Control], model: str | None, device: str, dtype: str, revision: str | None = None
+) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     name = base_name(controls, model)
-    return load_model(name, device, dtype), load_tokenizer(name)
+    revision = revision or trained_revision(controls, name)
+    return load_model(name, device, dtype, revision), load_tokenizer(name, revision)
+
+
+def trained_revision(controls: Sequence[Control], model: str) -> str | None:
+    records = (control._description.base_model for control in controls)
+    return next((record.revision for record in records if record.name == model), None)
 
 
 def base_name(controls: Sequence[Control], model: str | None) -> str:

@@ -68,6 +68,9 @@ def sweep(
     ] = defaults.PERPLEXITY_MODEL,
     embedding_model: flags.EmbeddingModel = defaults.EMBEDDING_MODEL,
     as_json: flags.Json = False,
+    template_arguments: flags.TemplateArguments = None,
+    encoding: flags.Encoding = None,
+    revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -84,22 +87,30 @@ def sweep(
     system, rival = as_text(system), as_text(against_prompt)
     if against_prompt is not None and not rival:
         raise TenorError("--against-prompt is empty. Give the system prompt to compare with.")
-    asked = read_questions(questions)[:max_prompts] if questions else []
-    if len(prompt_list := read_prompts(prompts)) > max_prompts:
+    asked = read_questions(questions, encoding)[:max_prompts] if questions else []
+    if len(prompt_list := read_prompts(prompts, encoding)) > max_prompts:
         logger.info(f"Using the first {max_prompts:,} of {len(prompt_list):,} prompts (--max-prompts).")
 
-    from tenor.cli.steers import load_base, load_controls, one_aim_each, sampling_arguments, uses_chat_under
+    from tenor.cli.steers import (
+        load_base,
+        load_controls,
+        one_aim_each,
+        parse_template_arguments,
+        sampling_arguments,
+        uses_chat_under,
+    )
     from tenor.control.binding import bind_steer, check_controls
     from tenor.engine.prompts import room_after
     from tenor.evaluation.evaluator import Evaluator
     from tenor.evaluation.sweep import Subject, Trial, run_sweep
     from tenor.evaluation.sweep_page import sweep_page
     from tenor.judges.loading import load_judge
+    from tenor.models.chat import with_template_arguments
 
     sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
     loaded = load_controls(controls, flags.parse_settings(settings))
     aims = one_aim_each(loaded, toward or [], away_from or [])
-    base, tokenizer = load_base(loaded, model, device, dtype)
+    base, tokenizer = load_base(loaded, model, device, dtype, revision)
     # The strongest is built now, so that one too strong is refused before the slow work.
     check_controls([tried[-1] * aim.steer for aim in aims], base, tokenizer)
     wanted = [(name, label or aim.label) for name, label, aim in zip(judge_names, judge_labels, aims, strict=True)]
@@ -110,10 +121,13 @@ def sweep(
     ]
     chat, systems = uses_chat_under(system or rival, tokenizer, loaded, chat), [system, f"{system}\n\n{rival}".strip()]
     prompt_list, question_list = prompt_list[:max_prompts], [question for question, _ in asked]
-    bound = bind_steer(sum((aim.steer for aim in aims[1:]), aims[0].steer), base)
-    room = partial(room_after, base, tokenizer, bound, chat=chat, system=systems[-1])
+    together = sum((aim.steer for aim in aims[1:]), aims[0].steer)
+    bound, arguments = bind_steer(together, base), parse_template_arguments(together, template_arguments)
+    room = partial(
+        room_after, base, with_template_arguments(tokenizer, arguments), bound, chat=chat, system=systems[-1]
+    )
     sampling["max_new_tokens"] = max_new_tokens or max(room(prompt_list, _PARAGRAPH_TOKENS), min_new_tokens or 0)
-    sampling |= {"n": n, "seed": seed, "chat": chat}
+    sampling |= {"n": n, "seed": seed, "chat": chat} | ({"chat_template_kwargs": arguments} if arguments else {})
     greedy = {"max_new_tokens": room(question_list, _ANSWER_TOKENS), "min_new_tokens": None, "temperature": 0, "n": 1}
 
     def run(

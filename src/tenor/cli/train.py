@@ -28,7 +28,7 @@ def train(
     teacher: Annotated[str | None, Option(metavar="DIR", help="A control to learn from, in place of DATA.")] = None,
     text_column: flags.TextColumn = None,
     label_column: flags.LabelColumn = None,
-    prompt_column: Annotated[str | None, Option(metavar="C", help="The column of prompts that texts answer.")] = None,
+    prompt_column: flags.PromptColumn = None,
     corpus: Annotated[
         list[str] | None, Option(metavar="FILE", help="Unlabelled text, for a method that uses some. Repeatable.")
     ] = None,
@@ -44,6 +44,9 @@ def train(
     ] = None,
     settings: flags.Settings = None,
     seed: flags.Seed = 0,
+    template_arguments: flags.TemplateArguments = None,
+    encoding: flags.Encoding = None,
+    revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -71,11 +74,17 @@ def train(
             prompts=prompts,
             describe=describe,
             teacher=teacher,
+            chat_template_kwargs=flags.parse_template_arguments(template_arguments),
+            encoding=encoding,
+            revision=revision,
         )
         if is_main:
             control.save_pretrained(output)
+        last_label = control.labels[-1]
+        # It may map files of the work folder, which Windows could not then delete.
+        del control
     if not is_main:
         return
     print(printable(f"Saved {output} after {duration(time.monotonic() - started)}."), flush=True)
-    folder, example = shlex.quote(str(output)), shlex.quote(control.labels[-1])
+    folder, example = shlex.quote(str(output)), shlex.quote(last_label)
     logger.info(f'Try: tenor generate "Your prompt" --control {folder} --toward {example} --compare')

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Literal
+from typing import Any, Literal
 
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.control.control import Control
 from tenor.control.steer import Steer
 from tenor.interventions.steering import BoundSteer
+from tenor.models.chat import TemplateArguments, overridden
 from tenor.models.fingerprint import check_model
 from tenor.models.head import head_shape
 from tenor.runtime.errors import TenorError, whole_number
@@ -35,6 +36,19 @@ def check_guard(guard: object) -> Guard:
 def check_controls(steers: Sequence[Steer], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     for control in dict.fromkeys(control for steer in steers for control, _ in steer._terms):
         check_model(control._description.base_model, model, tokenizer)
+
+
+def template_arguments(steer: Steer, given: TemplateArguments) -> dict[str, Any]:
+    """The caller's, over those that the steer's controls were trained with."""
+    remembered: dict[str, Any] = {}
+    for control, _ in steer._terms:
+        for name, value in overridden(control.chat_template_kwargs, given).items():
+            if remembered.setdefault(name, value) != value:
+                raise TenorError(
+                    f"These controls were trained with different values of the template argument {name}. Give one, "
+                    "with --template-argument or chat_template_kwargs."
+                )
+    return remembered | dict(given)
 
 
 def bind_steer(steer: Steer, model: PreTrainedModel, guard: Guard = "auto", constant: bool = False) -> BoundSteer:

@@ -11,8 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from tenor.control import storage
@@ -24,8 +26,9 @@ from tenor.control.steer import Steer
 from tenor.data.labels import normal_label
 from tenor.interventions.fade import EVIDENCE, Fade
 from tenor.interventions.protocols import Intervention
+from tenor.models.head import head_shape
 from tenor.runtime import hub
-from tenor.runtime.errors import TenorError, listed, unknown
+from tenor.runtime.errors import TenorError, first_line, listed, unknown
 from tenor.runtime.tensor_files import TensorFile, map_tensor_file, write_tensors
 
 _SERIALS = count()
@@ -77,6 +80,11 @@ class Control:
     def checks(self) -> dict[str, Any]:
         """The result of training's closing check on held-out rows."""
         return self._description.checks.model_dump()
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        """The chat template's arguments in training. Generation uses them too, unless it is given others."""
+        return dict(self._description.chat_template_kwargs)
 
     def toward(self, label: str | int, strength: float = 1.0) -> Steer:
         """Steer toward a label. Strength 1 is the recommended setting, and 0 is the base model."""
@@ -141,20 +149,34 @@ class Control:
         # The intervention outlives this call, so it must not be built of inference-only tensors.
         with _BINDING, torch.inference_mode(False):
             if self._bound is None or self._bound[0] != where:
-                intervention = self._method.bind(self._trained(), self.labels, model)
-                if self._generation.fade:
-                    intervention.schedule = Fade(self._weights[EVIDENCE], self._generation.fade)
-                self._bound = where, intervention
+                try:
+                    self._bound = where, self._bind(model)
+                except KeyError as error:
+                    raise TenorError(f"The control's weights lack {error}. {storage.MEND}") from error
             return self._bound[1]
 
+    def _bind(self, model: PreTrainedModel) -> Intervention:
+        intervention = self._method.bind(self._trained(), self.labels, model)
+        if self._generation.fade:
+            # The vocabulary may have been resized since training. A new token is evidence of nothing.
+            evidence = self._weights[EVIDENCE]
+            evidence = pad(evidence, (0, head_shape(model)[0] - evidence.shape[1]))
+            intervention.schedule = Fade(evidence, self._generation.fade)
+        return intervention
 
-def load(source: str | os.PathLike[str]) -> Control:
-    """Open a control from its folder or its Hub id."""
-    folder = storage.locate(source)
+
+def load(source: str | os.PathLike[str], revision: str | None = None) -> Control:
+    """Open a control from its folder, or from its Hub id at a branch, tag or commit."""
+    folder = storage.locate(source, revision)
     manifest = storage.read_manifest(folder)
     storage.verify(folder, manifest)
-    # Cloned, so that the control does not depend on a file that a later save may delete.
-    weights = {name: tensor.clone() for name, tensor in load_file(folder / manifest.weights.file).items()}
-    parts = {name: map_tensor_file(folder / record.file, record.sha256) for name, record in manifest.parts.items()}
+    try:
+        # Cloned, so that the control does not depend on a file that a later save may delete.
+        weights = {name: tensor.clone() for name, tensor in load_file(folder / manifest.weights.file).items()}
+        parts = {name: map_tensor_file(folder / record.file, record.sha256) for name, record in manifest.parts.items()}
+    except SafetensorError as error:
+        raise TenorError(f"The weights in {folder} are damaged ({first_line(error)}). {storage.MEND}") from error
+    if broken := [name for name, weight in weights.items() if not weight.isfinite().all()]:
+        raise TenorError(f"The weights in {folder} are damaged: {broken[0]} holds NaN or infinity. {storage.MEND}")
     name = folder.resolve().name if Path(source).expanduser().exists() else Path(source).name
     return Control(Description.model_validate(manifest.model_dump()), weights, name, parts, os.fspath(source))

@@ -1,8 +1,8 @@
 """The contents of `tenor.json`. Nothing here imports torch."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from tenor.models.records import BaseModelRecord
 
@@ -111,6 +111,7 @@ class Description(BaseModel):
     data: DataSummary
     checks: Checks
     corpus: CorpusSummary | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     # Where this is missing, the method works it out from the options.
     generation: GenerationDefaults | None = None
 
@@ -119,9 +120,19 @@ class Manifest(Description):
     """A description, and what saving adds to it."""
 
     format_version: int
+    # The weights are in this order, which a tool that sorts the keys of `labels` would otherwise lose.
+    label_order: list[str] | None = None
     weights: StoredFile
     # A part's name becomes part of a file's name when the control is saved again.
     parts: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], StoredFile] = {}
+
+    @model_validator(mode="after")
+    def _in_label_order(self) -> Self:
+        order = self.label_order or (sorted(self.labels) if self.format_version == 1 else list(self.labels))
+        if sorted(order) != sorted(self.labels):
+            raise ValueError("labels and label_order have other names")
+        self.labels = {label: self.labels[label] for label in order}
+        return self
 
     @property
     def files(self) -> list[StoredFile]:

@@ -91,6 +91,10 @@ class Options(BaseModel):
     # For an option that older controls lack, the value that they were trained with.
     values_before_added: ClassVar[Mapping[str, Any]] = {"fade": None, "level": 1.0, "check_samples": 0}
 
+    def with_files_read(self, encoding: str | None) -> Self:
+        """These options, with the contents in place of any file that they name."""
+        return self
+
     def resolve_auto(self, rows: Mapping[str, Sequence[Example]]) -> Self:
         """Resolve the options that depend on all of each label's `rows`, before those are sampled."""
         return self

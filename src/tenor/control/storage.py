@@ -17,18 +17,18 @@ MANIFEST = "tenor.json"
 CARD = "README.md"
 WEIGHTS_PATTERN = "weights-*.safetensors"
 TENSOR_PATTERNS = [WEIGHTS_PATTERN, "part-*.safetensors"]
-_MEND = "Copy or download the control again, or train it again."
+MEND = "Copy or download the control again, or train it again."
 
 Write = Callable[[Path], None]
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The local folder of a control that is named by a path or a Hub id."""
     folder = Path(source).expanduser()
     if folder.name == MANIFEST and folder.is_file():
         return folder.parent
     if not folder.exists():
-        folder = download(str(source), "control", first=MANIFEST, rest=TENSOR_PATTERNS)
+        folder = download(str(source), "control", first=MANIFEST, rest=TENSOR_PATTERNS, revision=revision)
     if not (folder / MANIFEST).is_file():
         raise TenorError(f"{source} is not a control: it has no {MANIFEST}. Name a folder that `tenor train` wrote.")
     return folder
@@ -48,21 +48,21 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = Manifest.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise TenorError(f"{path} is damaged ({'.'.join(map(str, fault['loc']))}: {fault['msg']}). {_MEND}") from None
+        raise TenorError(f"{path} is damaged ({'.'.join(map(str, fault['loc']))}: {fault['msg']}). {MEND}") from None
     except (OSError, ValueError) as error:
-        raise TenorError(f"{path} is cut off or damaged ({first_line(error)}). {_MEND}") from None
+        raise TenorError(f"{path} is cut off or damaged ({first_line(error)}). {MEND}") from None
     for record in manifest.files:
         if not (file := folder / record.file).is_file():
-            raise TenorError(f"{file} is missing. {_MEND}")
+            raise TenorError(f"{file} is missing. {MEND}")
         if (size := file.stat().st_size) != record.size:
-            raise TenorError(f"{file} is cut off or damaged: {size:,} bytes, not {record.size:,}. {_MEND}")
+            raise TenorError(f"{file} is cut off or damaged: {size:,} bytes, not {record.size:,}. {MEND}")
     return manifest
 
 
 def verify(folder: Path, manifest: Manifest) -> None:
     for record in manifest.files:
         if file_sha256(path := folder / record.file) != record.sha256:
-            raise TenorError(f"{path} is damaged: its checksum is not the one in {MANIFEST}. {_MEND}")
+            raise TenorError(f"{path} is damaged: its checksum is not the one in {MANIFEST}. {MEND}")
 
 
 def check_target(folder: Path) -> None:
@@ -84,6 +84,7 @@ def write_control(
         manifest = Manifest(
             **description.model_dump(),
             format_version=FORMAT_VERSION,
+            label_order=list(description.labels),
             weights=_stage(staged, "weights", write_weights),
             parts={
                 name: _already_in(folder, f"part-{name}", checksum) or _stage(staged, f"part-{name}", write)

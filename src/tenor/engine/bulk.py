@@ -18,6 +18,7 @@ from tenor.engine.prompts import PromptEncoder
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
+from tenor.models.chat import TemplateArguments, with_fixed_date, with_template_arguments
 from tenor.models.fingerprint import record_model
 from tenor.runtime.atomic_files import replacing
 from tenor.runtime.distributed import (
@@ -55,6 +56,7 @@ class BulkJob:
     system: str = ""
     # By the prompt's index. They are copied into its samples, for `evaluate`.
     answers: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    chat_template_kwargs: TemplateArguments = field(default_factory=dict)
 
     def identity(self) -> str:
         """A checksum of all that the samples depend on."""
@@ -66,6 +68,7 @@ class BulkJob:
             record_model(self.model, self.tokenizer).fingerprint,
             str(self.model.dtype),
             self.tokenizer.chat_template,
+            dict(self.chat_template_kwargs),
         )
         sampling = self.params.model_dump(), self.n, self.seed, self.guard, self.chat, self.explain
         prompts = self.prompts.sha256, self.system, list(self.answers.items())
@@ -78,7 +81,8 @@ def generate_to_file(job: BulkJob, output: Path, work: Path) -> None:
     check_sample_count(total)
     check_controls([job.steer], job.model, job.tokenizer)
     steer = bind_steer(job.steer, job.model, job.guard)
-    encoder = PromptEncoder(job.model, job.tokenizer, job.params.max_new_tokens, job.n, job.chat, job.seed, job.system)
+    tokenizer = with_template_arguments(with_fixed_date(job.tokenizer, work), job.chat_template_kwargs)
+    encoder = PromptEncoder(job.model, tokenizer, job.params.max_new_tokens, job.n, job.chat, job.seed, job.system)
     # So that the last prompt is refused now, and not hours from now.
     for index, prompt in enumerate(job.prompts):
         encoder.tokens(index, prompt, steer)

@@ -17,6 +17,13 @@ def continuation(tokenizer: PreTrainedTokenizerBase, context: Sequence[int], new
     return whole[len(before) :] if whole.startswith(before) else text(new)
 
 
+def token_text(tokenizer: PreTrainedTokenizerBase, token: int) -> str:
+    """As it reads in the middle of a text. A special token is spelled out."""
+    lead = tokenizer.encode("a", add_special_tokens=False)
+    before, whole = tokenizer.batch_decode([lead, [*lead, token]], clean_up_tokenization_spaces=False)
+    return whole.removeprefix(before)
+
+
 class Detokenizer:
     """Turns a sequence's tokens into text as they come, and finds its stop strings.
 
@@ -31,8 +38,18 @@ class Detokenizer:
         # Text that `take` has not given out yet.
         self._held = ""
         self.has_stopped = False
+        # A special token has no text, unless a stop string has it. Then it is held like text, and never given out.
+        added = tokenizer.added_tokens_decoder if stops else {}
+        self._special = {
+            index: token.content
+            for index, token in added.items()
+            if token.special and any(token.content in stop for stop in stops)
+        }
 
     def add(self, token: int) -> None:
+        if token in self._special:
+            self._commit(continuation(self._tokenizer, self._context, self._pending) + self._special[token])
+            return
         self._pending.append(token)
         text = continuation(self._tokenizer, self._context, self._pending)
         if not text.endswith(_UNFINISHED_CHARACTER):
@@ -49,6 +66,8 @@ class Detokenizer:
             self._commit(continuation(self._tokenizer, self._context, self._pending))
         ready = len(self._held) if is_last or self.has_stopped else self._start_of_possible_stop()
         text, self._held = self._held[:ready], self._held[ready:]
+        for special in self._special.values():
+            text = text.replace(special, "")
         return text
 
     def _commit(self, text: str) -> None:

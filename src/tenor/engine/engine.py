@@ -11,12 +11,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.engine.batch import Batch
 from tenor.engine.grouping import split_into_groups
+from tenor.engine.log_probs import TokenLogProbs, prompt_log_probs
 from tenor.engine.memory import Budget
-from tenor.engine.model_runner import ModelRunner
+from tenor.engine.model_runner import ModelRunner, reads_in_chunks
 from tenor.engine.sampler import ModelOutput, compute_logits, make_samplers
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scheduler import Scheduler
 from tenor.engine.sequence import LogitsObserver, Sequence, SequenceGroup, stack_strengths, stack_tokens
+from tenor.interventions.steering import BoundSteer
 from tenor.models.head import Head
 from tenor.runtime.progress import Advance
 
@@ -38,14 +40,20 @@ class Engine:
         params: SamplingParams,
         explain_with: PreTrainedTokenizerBase | None = None,
         observer: LogitsObserver | None = None,
+        top: int | None = None,
     ) -> list[SequenceGroup]:
         """Queue sequences for the next steps. To cancel the request, `end` the groups that this returns."""
         groups = [
-            SequenceGroup(members, params, footprint, explain_with, observer)
+            SequenceGroup(members, params, footprint, explain_with, observer, top)
             for members, footprint in split_into_groups(self._model, sequences, params, self._budget)
         ]
         self._scheduler.waiting += groups
         return groups
+
+    def score_prompt(self, prompt: list[int], steer: BoundSteer, top: int) -> Iterator[list[TokenLogProbs]]:
+        """The log-probabilities of a prompt's own tokens. The engine may step between the parts that this yields."""
+        chunk = self._budget.prefill_tokens if reads_in_chunks(self._model) else len(prompt)
+        return prompt_log_probs(self._runner, self._head, prompt, steer, top, chunk)
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.control.binding import Guard, bind_steer, check_controls, check_guard, check_steer
+from tenor.control.binding import Guard, bind_steer, check_controls, check_guard, check_steer, template_arguments
 from tenor.control.steer import Steer
 from tenor.data.samples import ExplainedSample, Prompt, Sample
 from tenor.data.values import as_messages, as_text
@@ -17,6 +17,7 @@ from tenor.engine.memory import Budget
 from tenor.engine.prompts import PromptEncoder, decoding_context
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
+from tenor.models.chat import check_template_arguments
 from tenor.models.loading import base_model, check_tokenizer
 from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.progress import Advance, progress
@@ -43,6 +44,7 @@ def generate(
     guard: Guard = "auto",
     chat: bool = False,
     system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     explain: bool = False,
     **sampling: Any,
@@ -56,6 +58,7 @@ def generate(
         guard: "auto" for the control's own setting, a number of tokens, or None for off.
         chat: Send each string as a user's turn through the chat template. Messages always go through it.
         system: A system prompt. It turns `chat` on, or for a model with no chat template opens each prompt.
+        chat_template_kwargs: For the chat template, over those that the steer's controls were trained with.
         batch_size: Rows at a time. By default, as many as fit the memory budget.
         explain: Give each sample an `explanation`: for each token, a dict of what the steer did and why.
         **sampling: `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p` and others, as in `transformers`.
@@ -74,13 +77,14 @@ def generate(
     steers = [check_steer(one) for one in _one_a_prompt("steer", steer, len(prompt_list))]
     check_controls(steers, model, tokenizer)
     bound = {one: bind_steer(one, model, guard) for one in dict.fromkeys(steers)}
+    arguments = {one: template_arguments(one, check_template_arguments(chat_template_kwargs)) for one in bound}
 
     shared_seed, prompt_seeds = (None, seed) if isinstance(seed, Iterable) else (seed, None)
     seeds = _one_a_prompt("seed", prompt_seeds, len(prompt_list))
     encoder = PromptEncoder(model, tokenizer, params.max_new_tokens, n, chat, shared_seed, system)
     requests = [
-        PromptRequest(prompt, steers[index], encoder.sequences(index, prompt, bound[steers[index]], seeds[index]))
-        for index, prompt in enumerate(prompt_list)
+        PromptRequest(prompt, one, list(encoder.sequences(index, prompt, bound[one], seeds[index], arguments[one])))
+        for index, (prompt, one) in enumerate(zip(prompt_list, steers, strict=True))
     ]
     engine = Engine(model, Budget.for_bulk(model.device, batch_size))
     with progress("Generating", n * len(requests) * params.max_new_tokens) as advance:

@@ -6,7 +6,7 @@ from functools import cache, partial
 from transformers import PreTrainedModel
 
 from tenor.engine.memory import Budget, Footprint
-from tenor.engine.model_runner import takes_padding
+from tenor.engine.model_runner import rope_switch, takes_padding
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scheduler import can_share_batch
 from tenor.engine.sequence import Sequence
@@ -17,6 +17,7 @@ def split_into_groups(
 ) -> Iterator[tuple[list[Sequence], Footprint]]:
     """Each group's sequences, with the memory that one of them takes."""
     footprint_of = cache(partial(Footprint.of, model))
+    switch = rope_switch(model)
     alike: dict[tuple, list[Sequence]] = {}
     for sequence in sequences:
         steer = sequence.steer
@@ -30,7 +31,9 @@ def split_into_groups(
         group = [members[0]]
         for sequence in members[1:]:
             shortest, longest = len(group[0].prompt_tokens), len(sequence.prompt_tokens)
-            is_similar = can_share_batch(shortest, longest) if can_pad else shortest == longest
+            # Past LongRoPE's switch, the longest row would change the frequencies of the others too.
+            is_padding_safe = can_pad and not (switch and longest + params.max_new_tokens > switch)
+            is_similar = can_share_batch(shortest, longest) if is_padding_safe else shortest == longest
             memory = footprint.total(len(group) + 1, longest, params.max_new_tokens)
             if not is_similar or len(group) == budget.decode_tokens or memory > budget.memory:
                 yield group, footprint

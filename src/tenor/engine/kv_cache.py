@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
@@ -19,6 +20,7 @@ KeysAndValues = Sequence[Tensor]
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 _SPARE_POSITIONS = 32
 _IS_ATTENTION_ONLY: WeakKeyDictionary[PreTrainedModel, bool] = WeakKeyDictionary()
+_STATE_BYTES: WeakKeyDictionary[PreTrainedModel, int] = WeakKeyDictionary()
 
 
 class KVCache:
@@ -80,7 +82,10 @@ class KVCache:
             self.length = length
         else:
             # A sliding window or a recurrent state has already dropped what going back would need.
-            self._cache, self.length = None, 0
+            self.clear()
+
+    def clear(self) -> None:
+        self._cache, self.length = None, 0
 
     def _layers(self) -> list["PreallocatedCacheLayer"]:
         """The cache's layers if each holds every position, and otherwise none."""
@@ -201,6 +206,21 @@ def cache_bytes_per_token(model: PreTrainedModel) -> int:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     cached_heads = getattr(config, "num_key_value_heads", None) or heads
     return 2 * config.num_hidden_layers * cached_heads * head_dim * model.dtype.itemsize
+
+
+@torch.no_grad()
+def state_bytes(model: PreTrainedModel) -> int:
+    """The size of one row's recurrent and convolutional states, found by running one token. They do not grow."""
+    if model not in _STATE_BYTES:
+        _STATE_BYTES[model] = 0
+        if not is_attention_only(model):
+            token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+            _, output = Backbone(model)(input_ids=token, attention_mask=token + 1, use_cache=True)
+            cache = output.get(cache_argument(model))
+            holders = [getattr(each, "__dict__", {}) for each in (cache, *getattr(cache, "layers", ()))]
+            states = tree_leaves([value for held in holders for name, value in held.items() if "state" in name])
+            _STATE_BYTES[model] = sum(state.nbytes for state in states if isinstance(state, Tensor))
+    return _STATE_BYTES[model]
 
 
 @torch.no_grad()

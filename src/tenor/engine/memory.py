@@ -8,7 +8,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from tenor.engine.kv_cache import cache_bytes_per_token
+from tenor.engine.kv_cache import cache_bytes_per_token, state_bytes
 from tenor.engine.model_runner import reads_in_chunks
 from tenor.interventions.steering import BoundSteer
 from tenor.models.head import head_shape
@@ -20,6 +20,8 @@ _MAX_CPU_ROWS = 256
 # A processor reads this many tokens in the time of a few decoding steps, which is as long as streams should wait.
 _CPU_SERVING_TOKENS = 96
 _ACCELERATOR_SERVING_TOKENS = 2048
+# A reply with no max_tokens may fill the context, and hardly any does. Counting all of that would leave room for few.
+_SERVING_LOOKAHEAD = 1024
 # While it is sampled, a row holds a few float32 copies of its logits.
 _BYTES_A_LOGIT = 3 * 4
 # A forward pass holds about this many float32 vectors of the hidden size for each token.
@@ -36,6 +38,8 @@ class Budget:
     decode_tokens: int
     # Bytes for the sequences in progress, counted at the length that they may grow to.
     memory: int
+    # How many of a sequence's tokens still to come are counted, beyond those that it must write.
+    lookahead: int = sys.maxsize
 
     @classmethod
     def for_bulk(cls, device: torch.device, batch_size: int | None = None) -> Self:
@@ -52,7 +56,7 @@ class Budget:
         tokens = _CPU_SERVING_TOKENS if device.type == "cpu" else _ACCELERATOR_SERVING_TOKENS
         # The host's memory is shared with every other program, so less of it is taken.
         memory = memory or _free_memory(device) // (2 if device.type == "cuda" else 4)
-        return cls(tokens, batch_size or tokens, memory)
+        return cls(tokens, batch_size or tokens, memory, _SERVING_LOOKAHEAD)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Footprint:
             per_token=sum(map(cache_bytes_per_token, models)),
             # A chunk's activations do not grow with the prompt.
             per_prompt_token=0 if reads_in_chunks(model) else _BYTES_AN_ACTIVATION * hidden_size,
-            fixed=_BYTES_A_LOGIT * vocabulary * len(models),
+            fixed=_BYTES_A_LOGIT * vocabulary * len(models) + sum(map(state_bytes, models)),
         )
 
     def total(self, sequences: int, prompt_length: int, new_tokens: int) -> int:

@@ -23,9 +23,10 @@ class ModelRunner:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._backbone = Backbone(model)
-        self._device = model.device
+        self.device = model.device
         self._takes_positions = "position_ids" in forward_arguments(model)
         self._cache_argument = cache_argument(model)
+        self._rope_switch = rope_switch(model)
         self._strengths: Strengths = {}
         self._layer_hooks = LayerHooks(self._backbone.model, lambda: self._strengths)
 
@@ -35,7 +36,11 @@ class ModelRunner:
         Returns:
             The head's input [rows, positions, hidden_size] after each token that was read.
         """
-        tokens, mask = tokens.to(self._device), mask.to(self._device)
+        tokens, mask = tokens.to(self.device), mask.to(self.device)
+        unread = tokens.shape[1] - cache.length
+        if self._rope_switch and 0 < cache.length <= self._rope_switch < tokens.shape[1]:
+            # Every cached key was rotated by the frequencies of a short text.
+            cache.clear()
         if cache.is_padded is None:
             cache.is_padded = not bool(mask.all())
         inputs: dict[str, Any] = {"input_ids": tokens[:, cache.length :]}
@@ -51,7 +56,7 @@ class ModelRunner:
             self._layer_hooks.attach(intervention)
         hidden, output = self._backbone(**inputs)
         cache.update(output.get(self._cache_argument), tokens.shape[1])
-        return hidden
+        return hidden[:, -unread:]
 
     def last_hidden(self, tokens: Tensor, mask: Tensor, cache: KVCache, strengths: Strengths | None = None) -> Tensor:
         """As `forward`, but only the vector [rows, hidden_size] after each row's last token."""
@@ -87,8 +92,13 @@ def reads_in_chunks(model: PreTrainedModel) -> bool:
     A recurrent layer takes one token at a time once it has a state. LongRoPE chooses its frequencies by the last
     position of each pass.
     """
+    return not rope_switch(model) and is_attention_only(model)
+
+
+def rope_switch(model: PreTrainedModel) -> int | None:
+    """The length past which LongRoPE, as in Phi-3, changes the frequencies of a whole batch. None without LongRoPE."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    return rope.get("rope_type") != "longrope" and is_attention_only(model)
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def _position_ids(mask: Tensor) -> Tensor:

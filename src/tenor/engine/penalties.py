@@ -1,4 +1,4 @@
-"""The repetition penalty and the bans, as `transformers` defines them."""
+"""The repetition penalty and the bans as `transformers` defines them, and OpenAI's penalties and bias."""
 
 from functools import lru_cache
 
@@ -20,6 +20,26 @@ def penalise_repeats(candidates: Candidates, tokens: Tensor, penalty: float) -> 
     used = tokens.sort(1).values
     nearest = torch.searchsorted(used, candidates.tokens.contiguous()).clamp(max=used.shape[1] - 1)
     scores.copy_(torch.where(used.gather(1, nearest) == candidates.tokens, _penalised(scores, penalty), scores))
+
+
+def bias_vector(params: SamplingParams, logits: Tensor) -> Tensor | None:
+    """The logit bias [vocabulary], if there is one."""
+    if not (known := {token: bias for token, bias in params.logit_bias.items() if token < logits.shape[1]}):
+        return None
+    tokens = _on_device(tuple(known), logits.device)
+    return logits.new_zeros(logits.shape[1]).index_put_((tokens,), logits.new_tensor(list(known.values())))
+
+
+def penalise_counts(candidates: Candidates, new_tokens: Tensor, params: SamplingParams) -> None:
+    """Lower, in place, each candidate's score by how often it is among the row's `new_tokens` [rows, generated]."""
+    if not (params.frequency_penalty or params.presence_penalty):
+        return
+    if candidates.tokens is None:
+        ones = candidates.scores.new_ones(new_tokens.shape)
+        counts = torch.zeros_like(candidates.scores).scatter_add_(1, new_tokens, ones)
+    else:
+        counts = (candidates.tokens[:, :, None] == new_tokens[:, None]).sum(2)
+    candidates.scores.sub_(params.frequency_penalty * counts + params.presence_penalty * (counts > 0))
 
 
 def _penalised(scores: Tensor, penalty: float) -> Tensor:

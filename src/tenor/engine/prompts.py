@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from numbers import Integral
 from typing import Any
@@ -13,11 +13,14 @@ from tenor.data.samples import Prompt
 from tenor.engine.rng import row_key
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
+from tenor.models.chat import TemplateArguments, with_template_arguments
 from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, encode_prompt, prompt_text, with_system
 from tenor.models.loading import context_length
 from tenor.runtime.errors import TenorError, shortened
 
 _TOKENS_OF_CONTEXT = 8
+# Attention's memory grows with the square of a prompt, and nothing else would bound it in a model such as BLOOM.
+MAX_PROMPT_WITH_NO_CONTEXT = 16_384
 
 
 class PromptTooLong(TenorError):
@@ -76,19 +79,42 @@ class PromptEncoder:
         self._limit_of = cache(partial(context_limit, model))
         self._times_seen: Counter[int] = Counter()
 
-    def sequences(self, index: int, prompt: Prompt, steer: BoundSteer, seed: Any = None) -> list[Sequence]:
-        tokens = self.tokens(index, prompt, steer)
-        prompt_key = self._prompt_key(tokens, seed)
-        return [Sequence(tokens, steer, index, sample, row_key(prompt_key, sample)) for sample in range(self._n)]
+    def sequences(
+        self,
+        index: int,
+        prompt: Prompt,
+        steer: BoundSteer,
+        seed: Any = None,
+        arguments: TemplateArguments | None = None,
+    ) -> Iterator[Sequence]:
+        """They are made as they are asked for, since `n` may be millions. `arguments` go to the chat template."""
+        return self.sequences_after(index, self.tokens(index, prompt, steer, arguments), steer, seed)
 
-    def tokens(self, index: int, prompt: Prompt, steer: BoundSteer) -> list[int]:
+    def sequences_after(self, index: int, tokens: list[int], steer: BoundSteer, seed: Any = None) -> Iterator[Sequence]:
+        prompt_key = self._prompt_key(tokens, seed)
+        return (Sequence(tokens, steer, index, sample, row_key(prompt_key, sample)) for sample in range(self._n))
+
+    def tokens(
+        self, index: int, prompt: Prompt, steer: BoundSteer, arguments: TemplateArguments | None = None
+    ) -> list[int]:
         prompt = with_system(prompt, self._system, self._chat)
-        limit, new, too_long = self._limit_of(steer), self._new_tokens, f"Prompt {index + 1} is too long"
-        if limit and (characters := len(prompt_text(prompt))) > limit * MAX_CHARACTERS_A_TOKEN:
+        most = self._limit_of(steer) or MAX_PROMPT_WITH_NO_CONTEXT
+        if (characters := len(prompt_text(prompt))) > most * MAX_CHARACTERS_A_TOKEN:
             raise PromptTooLong(
-                f"{too_long}: {characters:,} characters, for a context of {limit:,} tokens. Shorten it."
+                f"Prompt {index + 1} is too long: {characters:,} characters, for a context of {most:,} tokens. "
+                "Shorten it."
             )
-        tokens = encode_prompt(self._tokenizer, prompt, self._chat)
+        tokenizer = with_template_arguments(self._tokenizer, arguments or {})
+        return self.checked(index, encode_prompt(tokenizer, prompt, self._chat), steer)
+
+    def checked(self, index: int, tokens: list[int], steer: BoundSteer) -> list[int]:
+        """`tokens`, if the model has them all and they leave room for the new ones."""
+        limit, new, too_long = self._limit_of(steer), self._new_tokens, f"Prompt {index + 1} is too long"
+        if not limit and len(tokens) > MAX_PROMPT_WITH_NO_CONTEXT:
+            raise PromptTooLong(
+                f"{too_long}: {len(tokens):,} tokens. For a model that states no context, the limit is "
+                f"{MAX_PROMPT_WITH_NO_CONTEXT:,}."
+            )
         if limit and len(tokens) + new > limit:
             room = limit - len(tokens)
             alternative = f", or set max_new_tokens to {room:,} or less" if room > 0 else ""

@@ -1,6 +1,6 @@
 """From the model's output to each sequence's next token.
 
-In order: head shift, head, logits shift, bans, guard, repetition penalty, draw, revision.
+In order: head shift, head, logits shift, bans, bias, guard, penalties, draw, revision.
 """
 
 from collections.abc import Hashable
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tenor.engine.penalties import ban, penalise_repeats
+from tenor.engine.log_probs import TokenLogProbs, token_log_probs
+from tenor.engine.penalties import ban, bias_vector, penalise_counts, penalise_repeats
 from tenor.engine.rng import fork
 from tenor.engine.sampling import NO_TOKEN, Candidates, sample
 from tenor.engine.sequence import Sequence, SequenceGroup, stack_strengths, stack_tokens
@@ -41,10 +42,11 @@ class Draw:
     tokens: Tensor
     token_ids: list[int]
     explanations: list[dict[str, Any]] = field(default_factory=list)
+    log_probs: list[TokenLogProbs] = field(default_factory=list)
 
     def append_to_group(self) -> list[Sequence]:
         _check_drawn(self.token_ids)
-        return self.group.append(self.tokens, self.token_ids, self.explanations)
+        return self.group.append(self.tokens, self.token_ids, self.explanations, self.log_probs)
 
 
 def make_samplers(head: Head, outputs: list[ModelOutput]) -> list["Sampler"]:
@@ -67,7 +69,7 @@ def compute_logits(head: Head, samplers: list["Sampler"]) -> list[dict[str, Tens
 def _sampling_key(group: SequenceGroup) -> Hashable:
     """Equal for groups whose rows can be sampled as one. A group that keeps state or shows its logits is alone."""
     is_forced = group.sequences[0].forced_tokens is not None
-    if group.steering.shifts_logits or group.shows_logits or group.needs_fork or is_forced:
+    if group.needs_all_logits or group.needs_fork or is_forced:
         return group
     return group.guard, group.repetition_penalty, group.params.sampling_key(group.generated)
 
@@ -90,7 +92,7 @@ class Sampler:
         if not self._is_shifted or group.guard or group.shows_logits:
             self.head_inputs["base"] = self._base_hidden
         # Under a guard, it is enough to score the few tokens that the guard keeps.
-        if self._is_shifted and (not group.guard or group.shows_logits or group.steering.shifts_logits):
+        if self._is_shifted and (not group.guard or group.needs_all_logits):
             self.head_inputs["shifted"] = self._hidden
 
     def sample(self, logits: dict[str, Tensor]) -> list[Draw]:
@@ -111,10 +113,12 @@ class Sampler:
         if group.sequences[0].forced_tokens is not None:
             return [_forced_draw(group)]
 
+        log_probs = None if group.top is None or steered is None else steered.log_softmax(1)
         candidates = self._candidates(slice(None), base, steered)
         if group.needs_fork:
             parents = group.fork().to(candidates.scores.device)
             candidates, probabilities = candidates.select(parents), [each[parents] for each in probabilities]
+            log_probs = None if log_probs is None else log_probs[parents]
             self._tokens, self._mask = group.tokens, group.mask
             self._base_hidden = self._base_hidden[parents.to(self._base_hidden.device)]
         keys = torch.cat([fork(each.keys, each.generated) for each in self._groups]).to(candidates.scores.device)
@@ -125,24 +129,31 @@ class Sampler:
             _check_drawn(first_ids)
             tokens = self._revised(tokens, keys)
             token_ids = tokens.tolist()
-        if probabilities:
-            return [Draw(group, tokens, token_ids, _explain(group, first_ids, token_ids, *probabilities))]
-        return self._by_group(tokens, token_ids)
+        if not probabilities and log_probs is None:
+            return self._by_group(tokens, token_ids)
+        _check_drawn(token_ids)
+        explanations = _explain(group, first_ids, token_ids, *probabilities) if probabilities else []
+        scores = [] if log_probs is None else token_log_probs(log_probs, token_ids, group.top or 0)
+        return [Draw(group, tokens, token_ids, explanations, scores)]
 
     def _candidates(self, rows: slice, base: Tensor | None, steered: Tensor | None) -> Candidates:
-        """The steered scores after bans, the guard and the repetition penalty. This writes over the logits."""
+        """The steered scores after bans, the bias, the guard and the penalties. This writes over the logits."""
         group = self._group
         # The guard keeps the base model's likeliest among the allowed, so it could otherwise leave no token.
         logits = base if group.guard else steered
         assert logits is not None
         tokens, mask = self._tokens[rows].to(logits.device), self._mask[rows].to(logits.device)
         ban(logits, tokens, mask, group.generated, group.params)
-        candidates = Candidates(logits)
+        bias = bias_vector(group.params, logits)
+        # The guard sees the bias too, so that a caller can ask for a token that it would not have kept.
+        candidates = Candidates(logits if bias is None else logits + bias)
         if group.guard:
-            likeliest, kept = logits.topk(group.guard, sorted=False)
+            likeliest, kept = candidates.scores.topk(group.guard, sorted=False)
             scores = self._head.logits_of(self._hidden, kept) if steered is None else steered.gather(1, kept)
+            scores = scores if bias is None else scores + bias[kept]
             candidates = Candidates(scores.masked_fill(likeliest == -torch.inf, -torch.inf), kept)
         penalise_repeats(candidates, tokens, group.repetition_penalty)
+        penalise_counts(candidates, tokens[:, tokens.shape[1] - group.generated :], group.params)
         return candidates
 
     def _revised(self, drawn: Tensor, keys: Tensor) -> Tensor:
@@ -176,7 +187,6 @@ def _explain(
     group: SequenceGroup, first_ids: list[int], token_ids: list[int], base: Tensor, steered: Tensor
 ) -> list[dict[str, Any]]:
     """What the steer did to each row's token, from the probabilities before penalties, the guard and top-k."""
-    _check_drawn(token_ids)
     tokenizer = group.explain_with
     assert tokenizer is not None
     return [

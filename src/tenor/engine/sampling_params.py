@@ -40,6 +40,10 @@ class SamplingParams(BaseModel):
     eta_cutoff: float = Field(default=0.0, ge=0, lt=1)
     # Unset, it is each steer's own.
     repetition_penalty: float | None = Field(default=None, gt=0)
+    # These three are OpenAI's. The penalties count only the new tokens.
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[_Token, float] = {}
     no_repeat_ngram_size: int = Field(default=0, ge=0)
     bad_words_ids: list[Annotated[list[_Token], Field(min_length=1)]] = []
     suppress_tokens: list[_Token] = []
@@ -90,7 +94,9 @@ class SamplingParams(BaseModel):
         """All that bears on drawing the next token but the repetition penalty, which a steer may supply."""
         truncations = self.top_k, self.top_p, self.min_p, self.typical_p, self.epsilon_cutoff, self.eta_cutoff
         bans = self.banned_tokens(generated), tuple(map(tuple, self.bad_words_ids)), self.no_repeat_ngram_size
-        return self.temperature, truncations, bans
+        counts = self.frequency_penalty, self.presence_penalty
+        offsets = tuple(self.logit_bias.items()), counts, generated if any(counts) else None
+        return self.temperature, truncations, bans, offsets
 
 
 def _not_a_setting(name: str) -> TenorError:

@@ -77,7 +77,7 @@ class Scheduler:
     def _is_worth_joining(self, batches: list[Batch]) -> bool:
         groups = [group for batch in batches for group in batch.groups]
         others = [batch.groups for batch in self.batches if batch not in batches]
-        return _are_of_similar_length(groups) and _memory([groups, *others]) <= self._budget.memory
+        return _are_of_similar_length(groups) and _memory([groups, *others], self._budget) <= self._budget.memory
 
     def _admit(self) -> None:
         """Start groups in order of arrival, so that small requests cannot keep a large one waiting for ever."""
@@ -110,7 +110,7 @@ class Scheduler:
     def _has_room_for(self, starting: list[list[SequenceGroup]]) -> bool:
         batches = [*(batch.groups for batch in self.batches), *starting]
         decode_tokens = sum(len(group.sequences) for groups in batches for group in groups)
-        return decode_tokens <= self._budget.decode_tokens and _memory(batches) <= self._budget.memory
+        return decode_tokens <= self._budget.decode_tokens and _memory(batches, self._budget) <= self._budget.memory
 
     def _prefill_chunks(self) -> list[tuple[Batch, int]]:
         """Share the step's prompt tokens. Batches take turns, so a short prompt does not wait for all of a long one."""
@@ -135,11 +135,14 @@ def _are_of_similar_length(groups: list[SequenceGroup]) -> bool:
     return can_share_batch(min(lengths), max(lengths))
 
 
-def _memory(batches: Iterable[list[SequenceGroup]]) -> int:
+def _memory(batches: Iterable[list[SequenceGroup]], budget: Budget) -> int:
     """The bytes that batches of these groups may grow to, padding included."""
     total = 0
     for groups in batches:
         length = max(group.length for group in groups)
         for group in groups:
-            total += group.footprint.total(len(group.sequences), length, group.params.max_new_tokens - group.generated)
+            least, most = (
+                each - group.generated for each in (group.params.min_new_tokens, group.params.max_new_tokens)
+            )
+            total += group.footprint.total(len(group.sequences), length, max(least, min(most, budget.lookahead)))
     return total

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tenor.engine.detokenizer import Detokenizer
 from tenor.engine.kv_cache import KVCache
+from tenor.engine.log_probs import TokenLogProbs
 from tenor.engine.memory import Footprint
 from tenor.engine.sampling_params import SamplingParams
 from tenor.interventions.protocols import SCHEDULE_WINDOW, Strengths
@@ -37,6 +38,8 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     end_token: int | None = None
     explanation: list[dict[str, Any]] = field(default_factory=list)
+    # If they were asked for. The end token has one too.
+    log_probs: list[TokenLogProbs] = field(default_factory=list)
     # "stop" or "length", once it has finished.
     finish_reason: str | None = None
 
@@ -82,11 +85,14 @@ class SequenceGroup:
         footprint: Footprint,
         explain_with: PreTrainedTokenizerBase | None = None,
         observer: LogitsObserver | None = None,
+        top: int | None = None,
     ) -> None:
         # The unfinished ones.
         self.sequences = sequences
         self.params, self.footprint = params, footprint
         self.explain_with, self.observer = explain_with, observer
+        # Keep each token's log-probability, and this many of the likeliest tokens'.
+        self.top = top
         self.guard = sequences[0].steer.guard
         self.repetition_penalty = params.repetition_penalty or sequences[0].steer.repetition_penalty
         self.prompt_length = max(len(sequence.prompt_tokens) for sequence in sequences)
@@ -105,6 +111,11 @@ class SequenceGroup:
     @property
     def shows_logits(self) -> bool:
         return self.explain_with is not None or self.observer is not None
+
+    @property
+    def needs_all_logits(self) -> bool:
+        """The steered ones, over the whole vocabulary, even under a guard."""
+        return self.shows_logits or self.top is not None or self.steering.shifts_logits
 
     @property
     def needs_fork(self) -> bool:
@@ -134,10 +145,13 @@ class SequenceGroup:
         self.rows = self.sequences
         return parents
 
-    def append(self, tokens: Tensor, token_ids: list[int], explanations: list[dict[str, Any]]) -> list[Sequence]:
+    def append(
+        self, tokens: Tensor, token_ids: list[int], explanations: list[dict[str, Any]], log_probs: list[TokenLogProbs]
+    ) -> list[Sequence]:
         """Add a token to each sequence, and return those that it finishes. `token_ids` is `tokens` on the host."""
         for row, (sequence, token) in enumerate(zip(self.sequences, token_ids, strict=True)):
             sequence.append(token, self.params, explanations[row] if explanations else None)
+            sequence.log_probs += log_probs[row : row + 1]
         self.generated += 1
         self.tokens = torch.cat([self.tokens, tokens[:, None].to(self.tokens.device)], 1)
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)

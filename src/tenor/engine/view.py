@@ -98,9 +98,11 @@ class _View:
 
         return prepare
 
-    def _before_head(self, head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _before_head(self, head: nn.Linear, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if self._call:
-            return (self._call.before_head(inputs[0]), *inputs[1:])
+            # Under a `device_map`, accelerate moves the input to the head's device only after this hook.
+            hidden = inputs[0] if head.weight.is_meta else inputs[0].to(head.weight.device)
+            return (self._call.before_head(hidden), *inputs[1:])
         if self._shifts_logits:
             raise TenorError(
                 "This steer acts on each step of generation, and cannot steer a plain forward pass. "

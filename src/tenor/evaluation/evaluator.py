@@ -37,6 +37,7 @@ def evaluate(
     corpus: Any = None,
     device: str = "auto",
     dtype: str = "auto",
+    encoding: str | None = None,
 ) -> Any:
     """Measure how often generated text has a label, and how sound, fluent and varied it is.
 
@@ -51,12 +52,13 @@ def evaluate(
         perplexity_model: The causal model that perplexity is measured under. None leaves perplexity out.
         embedding_model: The sentence encoder behind topicality and domain resemblance. None leaves them out.
         corpus: The text that domain resemblance is measured against, in any form that `train` reads.
+        encoding: Of the text files among `samples` and `corpus`. By default, UTF-8.
     """
     several = isinstance(samples, list | tuple) and len(samples) > 0 and all(map(_is_path, samples))
     sources = list(samples) if several else [samples]
-    record_sets = [read_records(source) for source in sources]
+    record_sets = [read_records(source, encoding) for source in sources]
     scorer = load_judge(judge, label, device, dtype)
-    evaluator = Evaluator(perplexity_model, embedding_model, corpus, device, dtype)
+    evaluator = Evaluator(perplexity_model, embedding_model, corpus, device, dtype, encoding)
     reports = [
         evaluator.measure(records, [scorer], os.fspath(source) if _is_path(source) else None)[0]
         for source, records in zip(sources, record_sets, strict=True)
@@ -79,11 +81,16 @@ class Evaluator:
         corpus: Any = None,
         device: str = "auto",
         dtype: str = "auto",
+        encoding: str | None = None,
     ) -> None:
         self._embedder = None if embedding_model is None else Embedder(embedding_model, device, dtype)
         if corpus is not None and self._embedder is None:
             warn("Domain resemblance needs an embedding model, so the corpus was not read.")
-        self._centre = self._embedder.centre(read_corpus(corpus)) if self._embedder and corpus is not None else None
+        self._centre = (
+            self._embedder.centre(read_corpus(corpus, encoding=encoding))
+            if self._embedder and corpus is not None
+            else None
+        )
         self._perplexity = None
         if perplexity_model is not None:
             self._perplexity = PerplexityScorer(

@@ -32,12 +32,12 @@ class Record:
         return not self.text.strip()
 
 
-def read_records(samples: Any) -> list[Record]:
+def read_records(samples: Any, encoding: str | None = None) -> list[Record]:
     """From samples, dicts, a DataFrame, a Dataset or a file. Prompts are the same if their text and index are."""
     if isinstance(samples, Sample | Mapping):
         samples = [samples]
     if isinstance(samples, str | os.PathLike) or hasattr(samples, "itertuples") or not isinstance(samples, Iterable):
-        tables = open_tables(samples, [_TEXT, _PROMPT])
+        tables = open_tables(samples, [_TEXT, _PROMPT], encoding)
     else:
         rows = (vars(sample) if isinstance(sample, Sample) else sample for sample in samples)
         tables = iter([from_records("the list of samples", numbered(rows), [_TEXT, _PROMPT])])

@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from tenor.control.binding import bind_steer
+from tenor.control.binding import bind_steer, template_arguments
 from tenor.control.card import render_card
 from tenor.control.steer import Steer
-from tenor.models.loading import model_name
+from tenor.models.loading import model_name, model_revision
 from tenor.runtime.logging import printable
 from tenor.runtime.version import VERSION
 
@@ -29,6 +29,8 @@ def export_card(format: str, model: PreTrainedModel, steer: Steer, **values: Any
         version=VERSION,
         strengths=steer._named_strengths(),
         penalty=bind_steer(steer, model).repetition_penalty,
+        revision=model_revision(model),
+        template_arguments=template_arguments(steer, {}),
         base=base or "BASE_MODEL",
         served_name=served_name(steer),
         check=f"tenor export {_steer_flags(steer)} --check",

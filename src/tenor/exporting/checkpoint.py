@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
@@ -17,7 +17,7 @@ from tenor.exporting.card import export_card
 from tenor.exporting.older_config import add_older_keys
 from tenor.exporting.ollama import write_modelfile
 from tenor.exporting.weights import mixed_head_matrix, mixed_lora
-from tenor.models.loading import whole_model_config
+from tenor.models.loading import model_revision, whole_model_config
 from tenor.models.twin import frozen_twin
 from tenor.runtime.errors import TenorError, warn
 
@@ -32,8 +32,10 @@ def write_checkpoint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase,
     matrix, steered = mixed_head_matrix(steer, model), _folded_twin(model, steer)
     if matrix is not None:
         _fold_into_head(steered, matrix)
-    steered.generation_config = generation_config_for(bind_steer(steer, model), model)
+    # Saving a model refuses settings that many published ones have, such as a temperature without do_sample.
+    steered.generation_config = GenerationConfig()
     steered.save_pretrained(folder)
+    generation_config_for(bind_steer(steer, model), model).to_json_file(folder / "generation_config.json")
     add_older_keys(folder / "config.json")
     # Ollama looks for the chat template in tokenizer_config.json alone.
     tokenizer.save_pretrained(folder, save_jinja_files=False)
@@ -48,7 +50,7 @@ def write_checkpoint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase,
     for caution in cautions:
         warn(caution)
     # Ollama can import the folder itself, but then splits text otherwise than some tokenizers do.
-    write_modelfile(folder, ["FROM ./steered.gguf"], tokenizer, steered.generation_config)
+    write_modelfile(folder, ["FROM ./steered.gguf"], model, tokenizer, steer)
     return export_card("checkpoint", model, steer, has_own_head=matrix is not None, cautions=cautions)
 
 
@@ -110,6 +112,6 @@ def _copy_from_base(model: PreTrainedModel, names: tuple[str, ...], folder: Path
     found = {}
     for name in names if model.name_or_path else ():
         with suppress(OSError):
-            found[name] = cached_file(model.name_or_path, name)
+            found[name] = cached_file(model.name_or_path, name, revision=model_revision(model))
     copied = [shutil.copyfile(path, folder / name) for name, path in found.items() if path]
     return bool(copied)

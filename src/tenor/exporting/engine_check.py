@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.control.binding import template_arguments
 from tenor.control.steer import Steer
 from tenor.engine.view import apply
 from tenor.exporting.engine_client import Continuation, EngineClient
-from tenor.models.encoding import encode_prompt
+from tenor.models.chat import render_chat, with_template_arguments
+from tenor.models.encoding import as_chat, encode_prompt, plain_tokens
 from tenor.runtime.errors import TenorError
 from tenor.training.trial import trial_prompts
 
@@ -82,11 +84,18 @@ def compare_engine(
 ) -> Comparison:
     """The engine continues each prompt greedily, and Tenor reads that same text with the steer and without."""
     chat, steered, vocabulary = bool(tokenizer.chat_template), apply(model, steer, guard=None), _Vocabulary(tokenizer)
+    arguments = template_arguments(steer, {})
+    templated = with_template_arguments(tokenizer, arguments)
     rows: list[Tensor] = []
     misread_rows: list[Tensor] = []
     prompt_lengths = None
     for prompt in trial_prompts()["requests" if chat else "openings"][:_PROMPTS]:
-        tokens, continuation = encode_prompt(tokenizer, prompt, chat), engine.continuation(prompt, chat, _NEW_TOKENS)
+        if chat:
+            # As the engine renders it, which leaves open a thought that `encode_prompt` would close.
+            tokens = plain_tokens(tokenizer, render_chat(templated, as_chat(prompt), open_turn=True))
+        else:
+            tokens = encode_prompt(tokenizer, prompt, chat=False)
+        continuation = engine.continuation(prompt, chat, _NEW_TOKENS, arguments)
         compared = _side_by_side(continuation, tokens, vocabulary, steered, model)
         if continuation.prompt_tokens is None or continuation.prompt_tokens == len(tokens):
             rows += compared

@@ -95,10 +95,13 @@ class EngineClient:
         ids = {"return_tokens_as_token_ids": True} if any(each.owned_by == "vllm" for each in served) else {}
         self._body = {"model": self.model, "temperature": 0, **ids, **(extra_body or {})}
 
-    def continuation(self, prompt: str, chat: bool, max_tokens: int) -> Continuation:
+    def continuation(
+        self, prompt: str, chat: bool, max_tokens: int, template_arguments: Mapping[str, Any]
+    ) -> Continuation:
         if chat:
             messages = [{"role": "user", "content": prompt}]
             route, body = "chat/completions", {"messages": messages, "logprobs": True, "top_logprobs": _CANDIDATES}
+            body |= {"chat_template_kwargs": template_arguments} if template_arguments else {}
         else:
             route, body = "completions", {"prompt": prompt, "logprobs": _CANDIDATES}
         reply = self._call(route, self._body | body | {"max_tokens": max_tokens}, _Completion)

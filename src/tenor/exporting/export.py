@@ -14,7 +14,7 @@ from tenor.exporting.gguf_adapter import write_gguf
 from tenor.exporting.peft_adapter import write_peft
 from tenor.exporting.weights import check_exportable
 from tenor.models.loading import base_model, check_tokenizer
-from tenor.runtime.atomic_files import check_folder_target, new_folder
+from tenor.runtime.atomic_files import check_folder_target, new_folder, work_folder
 from tenor.runtime.errors import TenorError, first_line, warn
 
 _WRITERS = {"checkpoint": write_checkpoint, "peft": write_peft, "gguf": write_gguf}
@@ -44,9 +44,13 @@ def export(
         raise TenorError("This model has an adapter. Merge it first, with merge_and_unload().")
     if bind_steer(steer, model).guard:
         warn("An export cannot hold this steer's guard. Measure it without one first: tenor sweep --guard off.")
-    with new_folder(target) as staged:
+    # The work folder is for its lock, under which what a killed export left is cleared away.
+    with work_folder(target), new_folder(target) as staged:
         try:
             card = _WRITERS[format](model, tokenizer, steer, staged)
-        except SafetensorError as error:
+        # `tokenizers` reports a failed write as a bare Exception.
+        except Exception as error:
+            if type(error) not in (SafetensorError, Exception):
+                raise
             raise TenorError(f"Could not write {target} ({first_line(error)}). Is the disk full?") from error
         (staged / "README.md").write_text(card, encoding="utf-8")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.control.binding import bind_steer, generation_config_for
 from tenor.control.steer import Steer
 from tenor.exporting.card import export_card
 from tenor.exporting.ollama import write_modelfile
@@ -45,8 +44,7 @@ ARCHITECTURES = {
 def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer, folder: Path) -> str:
     """Fill `folder`, and return its card."""
     save_gguf_adapter(mixed_lora(steer), model.config.get_text_config(), folder / ADAPTER_FILE)
-    sampling = generation_config_for(bind_steer(steer, model), model)
-    write_modelfile(folder, ["FROM ./base.gguf", f"ADAPTER ./{ADAPTER_FILE}"], tokenizer, sampling)
+    write_modelfile(folder, ["FROM ./base.gguf", f"ADAPTER ./{ADAPTER_FILE}"], model, tokenizer, steer)
     return export_card("gguf", model, steer)
 
 

@@ -4,9 +4,11 @@ import json
 import re
 from pathlib import Path
 
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.models.encoding import render_chat
+from tenor.control.binding import bind_steer, generation_config_for, template_arguments
+from tenor.control.steer import Steer
+from tenor.models.chat import open_reply, with_template_arguments
 from tenor.runtime.errors import TenorError
 
 _NO_TEMPLATE = (
@@ -16,8 +18,10 @@ _NO_TEMPLATE = (
 
 
 def write_modelfile(
-    folder: Path, weights: list[str], tokenizer: PreTrainedTokenizerBase, sampling: GenerationConfig
+    folder: Path, weights: list[str], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer
 ) -> None:
+    sampling = generation_config_for(bind_steer(steer, model), model)
+    tokenizer = with_template_arguments(tokenizer, template_arguments(steer, {}))
     template = go_template(tokenizer) if tokenizer.chat_template else "{{ .Prompt }}"
     lines = [
         *weights,
@@ -59,7 +63,7 @@ def _if(condition: str, then: str, otherwise: str) -> str:
 def _text_between(tokenizer: PreTrainedTokenizerBase, *roles: str) -> tuple[str, list[str]]:
     """What the template writes before the first message's content, and after each one's."""
     messages = [{"role": role, "content": f"TenorTurn{index}"} for index, role in enumerate(roles)]
-    before, *after = re.split(r"TenorTurn\d", render_chat(tokenizer, messages, open_turn=True))
+    before, *after = re.split(r"TenorTurn\d", open_reply(tokenizer, messages))
     return before, after
 
 

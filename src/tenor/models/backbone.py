@@ -34,7 +34,9 @@ class Backbone:
         output = self.model(**inputs, return_dict=True)
         if not self._entered:
             raise unsupported_model(self.model, "it does not call its output head as a module")
-        return self._entered.pop(), output
+        # Under a `device_map` the head may be apart from the last layer, as a tied one is. Its own hook was replaced.
+        hidden, head = self._entered.pop(), self.model.get_output_embeddings().weight
+        return hidden if head.is_meta else hidden.to(head.device), output
 
 
 def forward_arguments(model: PreTrainedModel) -> set[str]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from tenor.data.samples import Messages, Prompt
-from tenor.runtime.errors import TenorError, first_line
+from tenor.models.chat import around_reply, open_reply
+from tenor.runtime.errors import TenorError
 
 # Many templates refuse an assistant's turn that answers nothing.
 _STAND_IN_REQUEST = "Say something."
@@ -38,7 +39,7 @@ def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, chat: bool) -> list[int]:
     if chat or not isinstance(prompt, str):
-        return plain_tokens(tokenizer, render_chat(tokenizer, as_chat(prompt), open_turn=True))
+        return plain_tokens(tokenizer, open_reply(tokenizer, as_chat(prompt)))
     tokens = tokenizer(prompt, verbose=False)["input_ids"]
     # A tokenizer that closes every text with its end token would make the model start a new one.
     if tokens[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token):
@@ -65,18 +66,27 @@ def encode_example(
     text = text[: max_length * MAX_CHARACTERS_A_TOKEN]
     if chat:
         messages = as_chat(prompt or _STAND_IN_REQUEST)
-        opening = render_chat(tokenizer, messages, open_turn=True)
-        whole = render_chat(tokenizer, [*messages, {"role": "assistant", "content": text}], open_turn=False)
-        # Some templates open a turn to be generated differently from one that is complete.
-        split = len(opening) if whole.startswith(opening) else whole.rfind(text)
-        if split <= 0:
+        opening, (before, after) = open_reply(tokenizer, messages), around_reply(tokenizer, messages)
+        if not before:
             raise TenorError("The chat template does not write the assistant's text out. Train with chat=false.")
-        context, tokens = plain_tokens(tokenizer, whole[:split]), plain_tokens(tokenizer, whole[split:].rstrip())
+        # A text is learned where generation would put it, whatever else a complete turn has before its reply.
+        gap = before.removeprefix(opening)
+        reply = (gap if gap.isspace() else "") + text + after
+        context, tokens = plain_tokens(tokenizer, opening), plain_tokens(tokenizer, reply.rstrip())
+        # The template's own opening, such as its system prompt, does not count as the prompt.
+        fixed = _fixed_opening(tokenizer, context) if len(context) > max_length else 0
     else:
         lead = prompt_text(prompt) if prompt else ""
         context = [start_token(tokenizer), *plain_tokens(tokenizer, lead)]
         tokens = plain_tokens(tokenizer, f" {text}" if lead else text)
-    return Encoded(context[-max_length:], tokens[:max_length], max(len(context), len(tokens)) > max_length)
+        fixed = 0
+    kept = context[:fixed] + context[fixed:][-max_length:]
+    return Encoded(kept, tokens[:max_length], len(kept) < len(context) or len(tokens) > max_length)
+
+
+def _fixed_opening(tokenizer: PreTrainedTokenizerBase, context: list[int]) -> int:
+    pairs = zip(context, encode_prompt(tokenizer, "?", chat=True), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def prompt_text(prompt: Prompt) -> str:
@@ -109,12 +119,3 @@ def by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
 
 def as_chat(prompt: Prompt) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages, *, open_turn: bool) -> str:
-    if not tokenizer.chat_template:
-        raise TenorError("This model has no chat template. Turn chat off and give plain text, or use a chat model.")
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn)
-    except TemplateError as error:
-        raise TenorError(f"The model's chat template refuses these messages: {first_line(error)}") from error

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.models.head import head_shape
-from tenor.models.loading import model_name
+from tenor.models.loading import model_name, model_revision
 from tenor.models.records import BaseModelRecord, Fingerprint
 from tenor.runtime.errors import TenorError, warn
 
@@ -16,6 +17,8 @@ _SAMPLED_TENSORS = 128
 _SAMPLES_A_TENSOR = 4
 # Rounding to bfloat16 moves a weight by up to 2⁻⁸ of its size, and float16 flushes the tiniest.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-7, 1e-6
+# Adding a padding token, or rounding the vocabulary to a multiple of 64, changes it by less than this share.
+_MAX_RESIZE = 0.02
 _MEND = "Use that model, or train a control for this one."
 
 _VOCABULARIES: WeakKeyDictionary[PreTrainedTokenizerBase, str] = WeakKeyDictionary()
@@ -27,18 +30,25 @@ def record_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
     fingerprint = Fingerprint(
         shape=_shape(model),
         vocabulary_sha256=vocabulary_hash(tokenizer),
-        weight_samples=_weight_samples(model, set(names[::stride])),
+        weight_samples=_weight_samples(model, {*names[::stride], *_adapter_weights(names)[:2]}),
     )
-    return BaseModelRecord(name=model_name(model), fingerprint=fingerprint)
+    return BaseModelRecord(name=model_name(model), revision=model_revision(model), fingerprint=fingerprint)
 
 
 def check_model(record: BaseModelRecord, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """Refuse another shape or vocabulary, and warn of other weights."""
     expected, trained_for = record.fingerprint, _trained_for(record)
-    _check_shape(record, _shape(model))
+    shape, vocabulary = _shape(model), int(expected.shape.get("vocabulary", 0))
+    if abs(head_shape(model)[0] - vocabulary) <= _MAX_RESIZE * vocabulary:
+        del shape["vocabulary"]
+    _check_shape(record, shape)
     if tokenizer is not None and vocabulary_hash(tokenizer) != expected.vocabulary_sha256:
         raise TenorError(f"{trained_for}, whose tokenizer has another vocabulary than this one. {_MEND}")
-    found_samples = _weight_samples(model, set(expected.weight_samples))
+    has_adapter = bool(_adapter_weights(name for name, _ in model.named_parameters()))
+    if has_adapter != bool(_adapter_weights(expected.weight_samples)):
+        had, has = ("without", "one") if has_adapter else ("with", "none, unless it is merged")
+        warn(f"{trained_for} {had} an adapter, and this model has {has}. It may steer less well.")
+    found_samples = _weight_samples(model, set(expected.weight_samples), vocabulary)
     found_values = [value for samples in found_samples.values() for value in samples]
     expected_values = [value for name in found_samples for value in expected.weight_samples[name]]
     if len(found_values) != len(expected_values) or not torch.allclose(
@@ -81,6 +91,10 @@ def vocabulary_hash(tokenizer: PreTrainedTokenizerBase) -> str:
     return _VOCABULARIES[tokenizer]
 
 
+def _adapter_weights(names: Iterable[str]) -> list[str]:
+    return [name for name in names if ".lora_" in name]
+
+
 def _shape(model: PreTrainedModel) -> dict[str, str | int]:
     vocabulary, hidden_size = head_shape(model)
     return _shape_in_config(model.config) | {"width": hidden_size, "vocabulary": vocabulary}
@@ -91,11 +105,17 @@ def _shape_in_config(config: PreTrainedConfig) -> dict[str, str | int]:
     return {"architecture": text.model_type, "layers": text.num_hidden_layers, "width": text.hidden_size}
 
 
-def _weight_samples(model: PreTrainedModel, names: set[str]) -> dict[str, list[float]]:
-    """A few evenly spaced values of each named tensor that can be read: not a quantised or offloaded one."""
-    samples = {}
+def _weight_samples(model: PreTrainedModel, names: set[str], vocabulary: int = 0) -> dict[str, list[float]]:
+    """A few evenly spaced values of each named tensor that can be read: not a quantised or offloaded one.
+
+    With `vocabulary`, they are from the places that they had before the embeddings were resized from that.
+    """
+    samples, resized = {}, [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
     for name, weight in model.named_parameters():
         if name in names and type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta:
-            spaced = weight.detach().flatten()[:: weight.numel() // _SAMPLES_A_TENSOR + 1]
+            size = weight.numel()
+            if vocabulary and any(weight is each for each in resized):
+                size += (vocabulary - head_shape(model)[0]) * weight[0].numel()
+            spaced = weight.detach().flatten()[: size : size // _SAMPLES_A_TENSOR + 1]
             samples[name] = [float(f"{value:.6g}") for value in spaced.tolist()]
     return samples

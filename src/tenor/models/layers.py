@@ -1,5 +1,6 @@
 """Finding, in each layer of any architecture, the linear module whose output a LoRA should shift."""
 
+import re
 from functools import partial
 
 import torch
@@ -8,6 +9,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tenor.models.backbone import Backbone, unsupported_model
+
+_ROUTED = re.compile(r"\.(experts|router)(\.|$)")
 
 
 def layer_stack(model: PreTrainedModel) -> nn.ModuleList | None:
@@ -51,8 +54,21 @@ def output_projections(model: PreTrainedModel) -> list[str]:
     return [_outside_fused_kernel(model, name) for name in last_in_layer.values()]
 
 
+def lora_targets(model: PreTrainedModel) -> list[str]:
+    """The names of the text model's linear modules that every token passes through, and that PEFT can adapt."""
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return [
+        name
+        for name, module in model.named_modules()
+        if module in inside and linear_shape(module) and not (_ROUTED.search(name) or _is_in_fused_kernel(model, name))
+    ]
+
+
 def _outside_fused_kernel(model: PreTrainedModel, name: str) -> str:
-    """Mamba's kernels read `out_proj`'s weight without calling it, so PEFT refuses a LoRA there. `in_proj` takes it."""
+    return name.removesuffix("out_proj") + "in_proj" if _is_in_fused_kernel(model, name) else name
+
+
+def _is_in_fused_kernel(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's kernels read `out_proj`'s weight without calling it, so PEFT refuses a LoRA there."""
     mixer, _, own = name.rpartition(".")
-    is_mamba = own == "out_proj" and all(hasattr(model.get_submodule(mixer), part) for part in ("A_log", "in_proj"))
-    return f"{mixer}.in_proj" if is_mamba else name
+    return own == "out_proj" and all(hasattr(model.get_submodule(mixer), part) for part in ("A_log", "in_proj"))

@@ -1,12 +1,26 @@
 """Loading a model and its tokenizer by name, and refusing what is not a causal language model."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+from transformers.utils import cached_file
 
 from tenor.runtime.errors import TenorError, first_line, unknown
 from tenor.runtime.hub import is_hub_id
@@ -14,6 +28,7 @@ from tenor.runtime.hub import is_hub_id
 ModelName = str | os.PathLike[str]
 
 VIEW_MARK = "_tenor_steer"
+_REVISION = "_tenor_revision"
 _BALANCED = "balanced"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -37,8 +52,12 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return _DTYPES[name]
 
 
+def _expanded(name: ModelName) -> str:
+    return os.path.expanduser(name)  # noqa: PTH111 (a Path would turn a Hub id's slash round on Windows)
+
+
 def from_pretrained(loader: Any, kind: str, name: ModelName, **arguments: Any) -> Any:
-    source = os.path.expanduser(name)  # noqa: PTH111 (a Path would turn a Hub id's slash round on Windows)
+    source = _expanded(name)
     if not (Path(source).is_dir() or is_hub_id(source) or is_hub_id(f"owner/{source}")):
         raise TenorError(f"Cannot load the {kind} {name}: there is no such folder, and it is not a Hub id. Check it.")
     try:
@@ -51,11 +70,13 @@ def from_pretrained(loader: Any, kind: str, name: ModelName, **arguments: Any) -
         ) from error
 
 
-def load_weights(loader: Any, kind: str, name: ModelName, device: str = "auto", dtype: str = "auto") -> Any:
+def load_weights(
+    loader: Any, kind: str, name: ModelName, device: str = "auto", dtype: str = "auto", revision: str | None = None
+) -> Any:
     """Load a model in which no weight was left at random."""
     place = choose_device(device)
     arguments = {"dtype": choose_dtype(dtype, place), "device_map": _BALANCED if device == _BALANCED else None}
-    model, report = from_pretrained(loader, kind, name, output_loading_info=True, **arguments)
+    model, report = from_pretrained(loader, kind, name, output_loading_info=True, revision=revision, **arguments)
     if missing := sorted(report["missing_keys"]):
         raise TenorError(f"{name} is not a trained {kind}: it has no weights for {missing[0]}. Name one that is.")
     model = model if device == _BALANCED else model.to(place)
@@ -66,15 +87,69 @@ def load_weights(loader: Any, kind: str, name: ModelName, device: str = "auto", 
     return model.eval()
 
 
-def load_model(name: ModelName, device: str = "auto", dtype: str = "auto") -> PreTrainedModel:
-    config = from_pretrained(AutoConfig, "model", name)
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or _reads_both_ways(config):
+def load_model(
+    name: ModelName, device: str = "auto", dtype: str = "auto", revision: str | None = None
+) -> PreTrainedModel:
+    """A multimodal checkpoint loads too, and so does a PEFT adapter, merged into its base model."""
+    config, base = _config_and_base(name, revision)
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        loader = AutoModelForCausalLM
+    else:
+        loader = (
+            AutoModelForImageTextToText if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else None
+        )
+    if loader is None or _reads_both_ways(config):
         raise _not_causal(f"{name} (a {config.model_type} model)")
-    return load_weights(AutoModelForCausalLM, "causal language model", name, device, dtype)
+    model = load_weights(loader, "causal language model", base or name, device, dtype, None if base else revision)
+    if base:
+        model = _merged(model, name, revision)
+    vars(model)[_REVISION] = revision
+    return model
 
 
-def load_tokenizer(name: ModelName) -> PreTrainedTokenizerBase:
-    tokenizer = from_pretrained(AutoTokenizer, "tokenizer of", name)
+def _config_and_base(name: ModelName, revision: str | None) -> tuple[Any, str | None]:
+    """The model's config. For an adapter, that of its base model, and that model's name."""
+    try:
+        return from_pretrained(AutoConfig, "model", name, revision=revision), None
+    except TenorError:
+        if not (base := _adapters_base(name, revision)):
+            raise
+    return from_pretrained(AutoConfig, f"base model of the adapter {name},", base), base
+
+
+def _adapters_base(name: ModelName, revision: str | None) -> str | None:
+    with suppress(OSError, ValueError):
+        path = cached_file(_expanded(name), "adapter_config.json", revision=revision)
+        return json.loads(Path(path).read_bytes()).get("base_model_name_or_path") if path else None
+    return None
+
+
+def _merged(model: PreTrainedModel, adapter: ModelName, revision: str | None) -> PreTrainedModel:
+    from peft import PeftModel
+
+    try:
+        merged = PeftModel.from_pretrained(model, _expanded(adapter), revision=revision).merge_and_unload().eval()
+    except (AttributeError, OSError, RuntimeError, ValueError) as error:
+        raise TenorError(
+            f"Cannot merge the adapter {adapter} into its base model ({first_line(error)}). Save a merged model, "
+            "and name that."
+        ) from error
+    merged.name_or_path = _expanded(adapter)
+    return merged
+
+
+def load_tokenizer(name: ModelName, revision: str | None = None) -> PreTrainedTokenizerBase:
+    """An adapter that was saved without one has its base model's."""
+    try:
+        return _own_tokenizer(name, revision)
+    except TenorError:
+        if not (base := _adapters_base(name, revision)):
+            raise
+    return _own_tokenizer(base, None)
+
+
+def _own_tokenizer(name: ModelName, revision: str | None) -> PreTrainedTokenizerBase:
+    tokenizer = from_pretrained(AutoTokenizer, "tokenizer of", name, revision=revision)
     # For a folder with no tokenizer files, transformers builds an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise TenorError(f"{name} has no tokenizer. Save the model's tokenizer in the same folder.")
@@ -103,9 +178,9 @@ def check_tokenizer(tokenizer: object) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def stored_dtype(name: ModelName) -> str:
+def stored_dtype(name: ModelName, revision: str | None = None) -> str:
     """The dtype of a checkpoint's own weights."""
-    dtype = str(from_pretrained(AutoConfig, "model", name).dtype).removeprefix("torch.")
+    dtype = str(_config_and_base(name, revision)[0].dtype).removeprefix("torch.")
     return dtype if dtype in _DTYPES else "float32"
 
 
@@ -115,12 +190,17 @@ def model_name(model: PreTrainedModel) -> str | None:
     return str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
 
 
+def model_revision(model: PreTrainedModel) -> str | None:
+    """The branch, tag or commit that Tenor was asked to load it at."""
+    return vars(model).get(_REVISION)
+
+
 def whole_model_config(model: PreTrainedModel) -> Any:
     """The config of the multimodal checkpoint that `model` is only the text part of, or None if it is the whole."""
     if not model.name_or_path or model.config.get_text_config() is not model.config:
         return None
     try:
-        stored = from_pretrained(AutoConfig, "model", model.name_or_path)
+        stored, _ = _config_and_base(model.name_or_path, model_revision(model))
     except TenorError:
         # A loaded model may have outlived its folder.
         return None

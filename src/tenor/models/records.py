@@ -13,4 +13,5 @@ class Fingerprint(BaseModel):
 
 class BaseModelRecord(BaseModel):
     name: str | None
+    revision: str | None = None
     fingerprint: Fingerprint

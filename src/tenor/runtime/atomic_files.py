@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from tenor.runtime.errors import TenorError, listed
 
+_CONTROLS_FILE = re.compile(r"tenor\.json|README\.md|.*\.safetensors")
 _FINISHED_WORK = (".safetensors", ".sqlite")
 
 
@@ -24,7 +26,7 @@ def cannot_write(target: Path, error: OSError) -> TenorError:
 
 def _check_writable(target: Path) -> None:
     """Find out before the slow work that its result could not be saved."""
-    nearest = next((parent for parent in target.resolve().parents if parent.exists()), target)
+    nearest = next((parent for parent in (target.resolve(), *target.resolve().parents) if parent.is_dir()), target)
     try:
         TemporaryDirectory(dir=nearest).cleanup()
     except OSError as error:
@@ -35,11 +37,16 @@ def check_folder_target(folder: Path, kind: str, replaceable: bool) -> None:
     """Refuse a place where saving a `kind` would fail, or would overwrite something that is not `replaceable`."""
     if folder.exists() and not folder.is_dir():
         raise TenorError(f"{folder} is a file. Choose a new or empty folder for the {kind}.")
-    if folder.is_dir() and not replaceable and (held := sorted(item.name for item in folder.iterdir())):
+    if folder.is_dir() and not replaceable and (held := sorted(_contents(folder))):
         raise TenorError(
             f"{folder} already holds other things ({listed(held, 3)}). Choose a new or empty folder for the {kind}."
         )
     _check_writable(folder)
+
+
+def _contents(folder: Path) -> Iterator[str]:
+    """A fresh volume has lost+found, and a killed command may have left its work."""
+    return (item.name for item in folder.iterdir() if item.name != "lost+found" and not item.name.startswith(".tenor-"))
 
 
 def check_output_file(target: Path, inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
@@ -47,6 +54,12 @@ def check_output_file(target: Path, inputs: Iterable[str | os.PathLike[str]] = (
         raise TenorError(f"{target} is a folder or a device. Name a file to write.")
     if target.exists() and any(Path(source).exists() and target.samefile(source) for source in inputs):
         raise TenorError(f"{target} is also an input, and writing it would lose that. Name another file.")
+    if (
+        (place := target.resolve()).exists()
+        and place.with_name("tenor.json").exists()
+        and _CONTROLS_FILE.fullmatch(place.name)
+    ):
+        raise TenorError(f"{target} is part of a control, and writing it would lose that. Name another file.")
     _check_writable(target)
 
 
@@ -60,7 +73,10 @@ def staging_folder(target: Path) -> Iterator[Path]:
     """An empty folder on the same file system as `target`, from which a rename is atomic."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=target.parent, prefix=_staging_prefix(target)) as scratch:
+        # A folder that exists may be a mount point, with another file system than its parent's.
+        with TemporaryDirectory(
+            dir=target if target.is_dir() else target.parent, prefix=_staging_prefix(target)
+        ) as scratch:
             # One level down, because the temporary folder itself is private to its owner.
             (staged := Path(scratch) / "staged").mkdir()
             yield staged
@@ -70,9 +86,13 @@ def staging_folder(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def work_folder(target: Path) -> Iterator[Path]:
-    """A folder beside `target` for one command at a time. It outlives a failure, so that the next run can carry on."""
+    """A folder beside `target`, or in it if it is a volume, for one command at a time.
+
+    It outlives a failure, so that the next run can carry on.
+    """
     target = target.expanduser().resolve()
-    folder = target.with_name(f".{target.name}.tenor-work")
+    is_volume = target.is_dir() and (target.is_mount() or not os.access(target.parent, os.W_OK))
+    folder = target / ".tenor-work" if is_volume else target.with_name(f".{target.name}.tenor-work")
     lock = FileLock(folder / "lock", timeout=0)
     try:
         lock.acquire()
@@ -80,16 +100,21 @@ def work_folder(target: Path) -> Iterator[Path]:
         raise TenorError(f"Another command is writing {target}. Wait for it to end.") from None
     except OSError as error:
         raise cannot_write(target, error) from error
-    for left in (*target.parent.glob(f"{_staging_prefix(target)}*"), *folder.glob(".tenor-*")):
+    staged = f"{_staging_prefix(target)}*"
+    for left in (*target.parent.glob(staged), *target.glob(staged), *folder.glob(".tenor-*")):
         shutil.rmtree(left, ignore_errors=True)
     finished = False
     try:
         yield folder
         finished = True
     finally:
-        if finished or not any(file.suffix in _FINISHED_WORK for file in folder.glob("*")):
+        is_spent = finished or not any(file.suffix in _FINISHED_WORK for file in folder.glob("*"))
+        if is_spent:
             shutil.rmtree(folder, ignore_errors=True)
         lock.release()
+        if is_spent and os.name == "nt":
+            # Windows cannot delete the lock's file while it is held.
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -117,9 +142,13 @@ def new_folder(target: Path) -> Iterator[Path]:
             # safetensors writes for its owner alone, whatever the umask.
             file.chmod(staged.stat().st_mode & 0o666)
             flush_to_disk(file)
-        if target.exists():
-            target.rmdir()
-        staged.rename(target)
+        if not target.exists():
+            staged.rename(target)
+            return
+        if held := sorted(_contents(target)):
+            raise TenorError(f"{target} now holds other things ({listed(held, 3)}). Choose a new or empty folder.")
+        for item in list(staged.iterdir()):
+            item.rename(target / item.name)
 
 
 def write_json_lines(target: Path, rows: Iterable[Mapping[str, Any]]) -> None:

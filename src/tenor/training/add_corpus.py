@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tenor.control.control import Control
 from tenor.control.method import RetrievalMethod
 from tenor.data.examples import Example, read_corpus
+from tenor.models.chat import with_fixed_date, with_template_arguments
 from tenor.models.fingerprint import check_model
 from tenor.models.loading import ModelName
 from tenor.runtime.errors import TenorError, warn, whole_number
@@ -27,6 +29,8 @@ def add_corpus(
     work_dir: str | os.PathLike[str] | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    encoding: str | None = None,
+    revision: str | None = None,
 ) -> Control:
     """A control that retrieves from `corpus` too. Passages that it already holds are left out.
 
@@ -35,6 +39,8 @@ def add_corpus(
         model: By default, the one that the control names.
         max_tokens: Add a random sample of about this size. By default, all of it.
         work_dir: A folder for finished shards, from which the same call carries on after a kill.
+        encoding: Of the text files in `corpus`. By default, UTF-8.
+        revision: Of a model that is given by its Hub id. By default, the one that the control names.
     """
     if not isinstance(control, Control):
         raise TenorError(f"The first argument must be a control from tenor.load, not {type(control).__name__}.")
@@ -44,9 +50,16 @@ def add_corpus(
     budget = math.inf if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
     if model is None and control.base_model is None:
         raise TenorError("The control does not name its model. Name it with --model, or model= in Python.")
-    model, tokenizer = open_model(control.base_model if model is None else model, tokenizer, device, dtype)
+    if model is None:
+        model, revision = control.base_model, revision or description.base_model.revision
+    model, tokenizer = open_model(model, tokenizer, device, dtype, revision)
     check_model(description.base_model, model, tokenizer)
-    examples, encode = map(Example, read_corpus(corpus, text_column)), encoder(model, tokenizer, trained.options)
+    dated = with_fixed_date(tokenizer, Path(work_dir).expanduser() if work_dir else None)
+    tokenizer = with_template_arguments(dated, control.chat_template_kwargs)
+    examples, encode = (
+        map(Example, read_corpus(corpus, text_column, encoding)),
+        encoder(model, tokenizer, trained.options),
+    )
     max_length = longest_text(model, trained.options)
     new = select_corpus(examples, encode, max_length, budget, description.seed, method.stored_corpus(trained))
     if not new:

@@ -12,6 +12,7 @@ from tenor.data.labels import normal_label
 from tenor.data.samples import Prompt
 from tenor.data.values import as_text
 from tenor.engine.sampling_params import SamplingParams
+from tenor.methods.common.own_text import end_tokens
 from tenor.methods.common.tuning import check_not_offloaded
 from tenor.methods.layers import Layers
 from tenor.methods.layers.description import DescriptionTeacher
@@ -19,6 +20,7 @@ from tenor.methods.layers.distillation import DistillationJob
 from tenor.methods.layers.exercises import Exercises, stock_prompts
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.teacher import ControlTeacher, Teacher
+from tenor.models.chat import arguments_of, with_template_arguments, without_thinking
 from tenor.models.encoding import plain_tokens
 from tenor.models.fingerprint import check_model, record_model
 from tenor.models.head import head_shape
@@ -104,6 +106,7 @@ def train_student(
         seed=seed,
         data=data,
         checks=Checks(accuracy=None, chance=1 / len(labels), divergence=None, passed=True, warnings=[]),
+        chat_template_kwargs=arguments_of(tokenizer),
     )
     return with_levels(Control(description, trained.weights), model, tokenizer)
 
@@ -125,7 +128,9 @@ def _description_teacher(
     teacher = DescriptionTeacher(source.text, source.label, model, writer, bool(options.chat), options.guidance)
 
     room = teacher.room or 1 << 30
-    params = SamplingParams(max_new_tokens=max(1, min(_PROBE_TOKENS, room // 4)))
+    params = SamplingParams(
+        max_new_tokens=max(1, min(_PROBE_TOKENS, room // 4)), eos_token_id=end_tokens(model, tokenizer)
+    )
     probes = Exercises(prompts, tokenizer, bool(options.chat), room - params.max_new_tokens, 10 * _PROBES)
     exercises = probes.deal(_PROBES, 1, [])
     replies = teacher.write(exercises, params)
@@ -147,4 +152,4 @@ def _load_writer(
     writer = load_model(name, str(model.device), str(model.dtype).removeprefix("torch."))
     if head_shape(writer)[0] != head_shape(model)[0]:
         raise other_vocabulary
-    return writer, writer_tokenizer
+    return writer, with_template_arguments(writer_tokenizer, without_thinking(writer_tokenizer))

@@ -18,6 +18,7 @@ from tenor.data.examples import Example, LabelledData, read_corpus, read_example
 from tenor.data.samples import Prompt
 from tenor.interventions.fade import EVIDENCE
 from tenor.judges.loading import JudgeSource, load_labeller
+from tenor.models.chat import arguments_of
 from tenor.models.fingerprint import record_model
 from tenor.models.head import head_shape
 from tenor.runtime.distributed import check_same_everywhere, on_main_process
@@ -26,12 +27,13 @@ from tenor.runtime.logging import logger
 from tenor.runtime.optimiser import seeded
 from tenor.runtime.tensor_files import digest
 from tenor.runtime.version import VERSION
+from tenor.training.chat_warnings import chat_warnings
 from tenor.training.check import check_control
 from tenor.training.corpus import select_corpus, summarise
 from tenor.training.evidence import token_evidence
 from tenor.training.labelling import corpus_rows, label_rows, sampled_rows
 from tenor.training.levels import with_levels
-from tenor.training.selection import Selection, select_rows
+from tenor.training.selection import Selection, row_identity, select_rows
 from tenor.training.setup import checkpoints_in, encoder, longest_text
 
 _ENOUGH_ROWS = 100
@@ -49,6 +51,7 @@ class DataSource:
     judge: JudgeSource | None
     label: str | int | None
     confidence: float
+    encoding: str | None
 
 
 def train_on_data(
@@ -67,7 +70,9 @@ def train_on_data(
     if corpus is not None and not settings.reads_corpus:
         raise TenorError(f"{method} learns from labelled rows alone here, and would ignore the corpus. Leave it out.")
     # What can be refused without the model is read first.
-    examples = read_examples(data, text_column, source.label_column, source.prompt_column) if judge is None else None
+    columns, encoding = (text_column, source.label_column, source.prompt_column), source.encoding
+    examples = read_examples(data, *columns, encoding) if judge is None else None
+    settings = settings.with_files_read(encoding)
     labeller = None if judge is None else load_labeller(judge, source.label, *place)
     model, tokenizer = opened()
     base = record_model(model, tokenizer)
@@ -77,7 +82,7 @@ def train_on_data(
         if data is None:
             rows = sampled_rows(model, tokenizer, prompts, bool(settings.chat), seed)
         else:
-            rows = corpus_rows(read_corpus(data, text_column), settings.token_budget, seed)
+            rows = corpus_rows(read_corpus(data, text_column, encoding), settings.token_budget, seed)
         examples = on_main_process(
             partial(label_rows, rows, labeller, tokenizer, settings.token_budget, source.confidence)
         )
@@ -88,10 +93,13 @@ def train_on_data(
     _report_selection(selection, examples, settings, recipe.budget_option(settings), max_length)
     passages = []
     if isinstance(settings, CorpusOptions) and settings.reads_corpus and (corpus is not None or settings.own_text):
-        given = () if corpus is None else read_corpus(corpus, text_column, or_usual=True)
+        given = () if corpus is None else read_corpus(corpus, text_column, encoding, or_usual=True)
         texts = _unlabelled(given, examples if settings.own_text else None, selection)
         passages = select_corpus(texts, encode, max_length, settings.corpus_tokens, seed)
     early_warnings = _warn_of_little_data(examples) if settings.needs_many_rows else []
+    for message in chat_warnings(examples, tokenizer) if settings.chat else ():
+        warn(message)
+        early_warnings.append(message)
     check_same_everywhere(digest([method, base.fingerprint, selection.train, passages, settings.model_dump(), seed]))
     with seeded(seed), checkpoints_in(work_dir, base, model, seed) as checkpoints:
         trained = recipe.train(TrainingJob(model, tokenizer, selection.train, passages, settings, checkpoints))
@@ -105,6 +113,7 @@ def train_on_data(
         data=selection.summary.model_copy(update={"labelled_by": labeller and labeller.name}),
         checks=Checks(accuracy=None, chance=0, divergence=None, passed=False, warnings=[]),
         corpus=summarise(passages) if isinstance(recipe, RetrievalMethod) else None,
+        chat_template_kwargs=arguments_of(tokenizer),
     )
     evidence = token_evidence(selection.train, head_shape(model)[0], tokenizer.all_special_ids)
     weights = trained.weights | {EVIDENCE: evidence}
@@ -148,7 +157,8 @@ def _report_selection(
 
 
 def _warn_of_little_data(examples: LabelledData) -> list[str]:
-    distinct = {label: len({row.text for row in rows}) for label, rows in examples.by_label.items()}
+    identity = row_identity(examples)
+    distinct = {label: len(set(map(identity, rows))) for label, rows in examples.by_label.items()}
     if not (short := [label for label, count in distinct.items() if count < _ENOUGH_ROWS]):
         return []
     message = (

@@ -11,25 +11,47 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.control.options import Options
 from tenor.data.examples import Example
+from tenor.models.chat import TemplateArguments, overridden, with_fixed_date, with_template_arguments, without_thinking
 from tenor.models.encoding import Encoded, encode_example
 from tenor.models.head import Head
-from tenor.models.loading import base_model, context_length, load_model, load_tokenizer
+from tenor.models.loading import base_model, context_length, load_model, load_tokenizer, model_revision
 from tenor.models.records import BaseModelRecord
 from tenor.runtime.checkpoints import CheckpointStore
 from tenor.runtime.errors import TenorError
 from tenor.runtime.version import VERSION
 
 
-def open_model(model: Any, tokenizer: Any, device: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def open_model(
+    model: Any, tokenizer: Any, device: str, dtype: str, revision: str | None = None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model and its tokenizer, each given loaded or by name."""
-    model = load_model(model, device, dtype) if isinstance(model, str | os.PathLike) else base_model(model)
+    model = load_model(model, device, dtype, revision) if isinstance(model, str | os.PathLike) else base_model(model)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         if not (name := tokenizer or model.name_or_path):
             raise TenorError("This model was not loaded by name, so its tokenizer cannot be found. Pass tokenizer=.")
-        tokenizer = load_tokenizer(name)
+        tokenizer = load_tokenizer(name, None if tokenizer else revision or model_revision(model))
     # Refuses a model whose logits cannot be reproduced, before the slow work.
     Head(model)
     return model, tokenizer
+
+
+def open_for_training(
+    model: Any,
+    tokenizer: Any,
+    device: str,
+    dtype: str,
+    revision: str | None,
+    template_arguments: TemplateArguments,
+    work_dir: str | os.PathLike[str] | None,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """As `open_model`, with a tokenizer that renders every chat of the job alike."""
+    model, tokenizer = open_model(model, tokenizer, device, dtype, revision)
+    if not tokenizer.chat_template:
+        if template_arguments:
+            raise TenorError("This model has no chat template to take arguments. Leave --template-argument out.")
+        return model, tokenizer
+    dated = with_fixed_date(tokenizer, Path(work_dir).expanduser() if work_dir else None)
+    return model, with_template_arguments(dated, overridden(without_thinking(dated), template_arguments))
 
 
 def longest_text(model: PreTrainedModel, options: Options) -> int:

@@ -14,12 +14,13 @@ from tenor.data.examples import read_prompts
 from tenor.data.samples import Prompt
 from tenor.judges.loading import JudgeSource
 from tenor.methods.layers.options import LayersOptions
+from tenor.models.chat import check_template_arguments, overridden
 from tenor.models.loading import ModelName
 from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.logging import logger
 from tenor.training.distil import Described, train_student
 from tenor.training.from_data import DataSource, train_on_data
-from tenor.training.setup import open_model
+from tenor.training.setup import open_for_training
 
 # What a student's options pass on to the control that is trained first, to teach it.
 _TEACHERS_OPTIONS = {"token_budget", "max_length", "chat", "check_samples"}
@@ -46,6 +47,9 @@ def train(
     prompts: Any = None,
     describe: str | None = None,
     teacher: Control | str | os.PathLike[str] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
+    revision: str | None = None,
 ) -> Control:
     """Train a control that steers `model` toward each label in `data`, or toward a described voice.
 
@@ -67,10 +71,13 @@ def train(
         prompts: What the model's own samples continue or answer: a list, or a file.
         describe: A system prompt to learn, in place of `data`.
         teacher: A control to learn from, in place of `data`, or its folder or Hub id.
+        chat_template_kwargs: For the chat template. The control remembers them. By default, thinking is off.
+        encoding: Of the text files among the data, corpus and prompts. By default, UTF-8.
+        revision: A branch, tag or commit of a model that is given by its Hub id. The control remembers it.
     """
     is_taught = describe is not None or teacher is not None
     method = method or ("layers" if is_taught else "chrt")
-    source = DataSource(data, text_column, label_column, prompt_column, corpus, judge, label, confidence)
+    source = DataSource(data, text_column, label_column, prompt_column, corpus, judge, label, confidence, encoding)
     learn_from = _teacher(describe, teacher, source, method) if is_taught else None
     settings = find_method(method).options.parse(options)
     seed = whole_number("seed", seed, 0)
@@ -78,11 +85,16 @@ def train(
         _check_source(source, has_prompts=prompts is not None and method != "layers")
     if isinstance(settings, LayersOptions):
         _check_options_apply(settings, learn_from)
-    if model is None and not (model := learn_from.base_model if isinstance(learn_from, Control) else None):
+    arguments = check_template_arguments(chat_template_kwargs)
+    if isinstance(learn_from, Control):
+        arguments = overridden(learn_from.chat_template_kwargs, arguments)
+        if model is None:
+            model, revision = learn_from.base_model, revision or learn_from._description.base_model.revision
+    if model is None:
         raise TenorError("Name the model to steer, with --model.")
-    prompt_list = _prompts(prompts)
+    prompt_list = _prompts(prompts, encoding)
     # Called late, so that a fault in the user's files is reported without waiting for the model.
-    opened = cache(partial(open_model, model, tokenizer, device, dtype))
+    opened = cache(partial(open_for_training, model, tokenizer, device, dtype, revision, arguments, work_dir))
     if not isinstance(settings, LayersOptions):
         return train_on_data(source, prompt_list, method, settings, opened, (device, dtype), seed, work_dir)
 
@@ -142,7 +154,9 @@ def _check_source(source: DataSource, has_prompts: bool) -> None:
         raise TenorError(f"confidence must be at least 0.5 and below 1, not {source.confidence!r}.")
 
 
-def _prompts(prompts: Any) -> list[Prompt] | None:
+def _prompts(prompts: Any, encoding: str | None) -> list[Prompt] | None:
     if prompts is None:
         return None
-    return read_prompts([{"prompt": each} for each in prompts] if isinstance(prompts, list | tuple) else prompts)
+    return read_prompts(
+        [{"prompt": each} for each in prompts] if isinstance(prompts, list | tuple) else prompts, encoding
+    )

@@ -100,14 +100,16 @@ def _write_workbook(path: Path, rows: Sequence[Sequence[str]], key: Key) -> None
         sheet.freeze_panes(top + 1, 0)
 
 
-def read_sheets(key: Key, sheets: Sequence[Path]) -> tuple[dict[str, dict[str, list[int]]], dict[str, int]]:
+def read_sheets(
+    key: Key, sheets: Sequence[Path], encoding: str | None = None
+) -> tuple[dict[str, dict[str, list[int]]], dict[str, int]]:
     """Each question's ratings by item, and the number of ratings that each sheet lacks. A sheet is one rater."""
     if len({sheet.resolve() for sheet in sheets}) < len(sheets):
         raise TenorError("A sheet is named twice, and would agree with itself. Name each once.")
     roles = [Role(name, has_flag=False) for name in map(plain_name, ["item", *key.questions])]
     ratings: dict[str, dict[str, list[int]]] = {question: {} for question in key.questions}
     blanks = {}
-    for table in open_tables(sheets, roles):
+    for table in open_tables(sheets, roles, encoding):
         item_column, *columns = (role.require(table.columns, table.source) for role in roles)
         seen: set[str] = set()
         given = 0

@@ -24,14 +24,20 @@ class WordOptions(Options):
         "labelled rows are themselves the words.",
     )
 
+    def with_files_read(self, encoding: str | None) -> Self:
+        if not isinstance(self.words, str) or self.words == _THE_DATA:
+            return self
+        return self.model_copy(update={"words": read_word_lists(self.words, encoding)})
+
     def resolve_auto(self, rows: Mapping[str, Sequence[Example]]) -> Self:
         """The lists are stored, so that a control never depends on their file."""
         if self.words is None:
             return self
         texts = {label: [row.text for row in label_rows] for label, label_rows in rows.items()}
-        source = texts if self.words == _THE_DATA else self.words
+        source = texts if self.words == _THE_DATA else self.with_files_read(None).words
+        assert isinstance(source, dict)
         lists: dict[str, list[str]] = {}
-        for label, words in (read_word_lists(source) if isinstance(source, str) else source).items():
+        for label, words in source.items():
             lists.setdefault(normal_label(label), []).extend(split_words([words] if isinstance(words, str) else words))
         if {label for label, words in lists.items() if words} != set(texts):
             raise TenorError(

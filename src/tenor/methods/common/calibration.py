@@ -76,7 +76,10 @@ def calibrate_intervention(
     room = (context_length(model) or 1 << 30) - intervention.extra_positions - _CONTINUED_TOKENS
     labels_in_turn = chain.from_iterable(zip(*map(cycle, texts.values()), strict=True))
     openings = [(text.context + text.text[:_OPENING_TOKENS])[-room:] for text in islice(labels_in_turn, _OPENINGS)]
-    params = SamplingParams(max_new_tokens=_CONTINUED_TOKENS, top_k=LIKELIEST_TOKENS)
+    ends = model.generation_config.eos_token_id
+    params = SamplingParams(
+        max_new_tokens=_CONTINUED_TOKENS, top_k=LIKELIEST_TOKENS, eos_token_id=[] if ends is None else ends
+    )
     continuations = sample_base_model(model, openings, params)
 
     labels = len(texts)

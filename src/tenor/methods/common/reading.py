@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tenor.engine.kv_cache import KeysAndValues, cache_argument, cache_from_tensors, prefix_inputs, tensors_of
-from tenor.engine.model_runner import reads_in_chunks
+from tenor.engine.model_runner import reads_in_chunks, rope_switch
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded, by_length
 
@@ -25,6 +25,10 @@ def read_texts(backbone: Backbone, texts: Sequence[Encoded], prefix: KeysAndValu
     for the keys and values of each text's first tokens.
     """
     length = max(map(len, texts))
+    if (switch := rope_switch(backbone.model)) and min(map(len, texts)) - 1 <= switch < length - 1:
+        # A long text would change LongRoPE's frequencies for the short ones too.
+        apart = [read_texts(backbone, [text], [each[row, None] for each in prefix]) for row, text in enumerate(texts)]
+        return torch.cat([hidden for hidden, _ in apart]), torch.cat([tokens for _, tokens in apart])
     device = backbone.model.device
     tokens = torch.tensor([text.context + text.text + [0] * (length - len(text)) for text in texts], device=device)
     bounds = torch.tensor([[len(text.context), len(text)] for text in texts], device=device)

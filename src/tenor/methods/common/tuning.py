@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import takewhile
 from typing import Literal
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tenor.models.layers import layer_stack
+from tenor.models.layers import layer_stack, lora_targets
 from tenor.models.twin import ModuleT, frozen_twin
 from tenor.runtime.errors import TenorError
 
@@ -71,8 +71,12 @@ def restore_tuned(
 ) -> PreTrainedModel:
     # LoRA's random start is overwritten at once, and must not move the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        tuned = _unfrozen_twin(model, kind, lora_rank)
-    trainable = trainable_weights(tuned)
+        tuned = _unfrozen_twin(model, kind, lora_rank, weights.keys())
+    trainable, weights = trainable_weights(tuned), dict(weights)
+    for name, weight in trainable.items():
+        if weight is tuned.get_input_embeddings().weight and name in weights:
+            # The vocabulary may have been resized since training. New tokens keep the base model's rows.
+            weights[name] = torch.cat([weights[name], weight.detach()[len(weights[name]) :].cpu()])[: len(weight)]
     if {name: weight.shape for name, weight in trainable.items()} != {name: w.shape for name, w in weights.items()}:
         raise TenorError("The control's weights do not fit this model's layers. Use the model that it was trained for.")
     for name, weight in trainable.items():
@@ -100,10 +104,12 @@ def under_prefix(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor
     return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
 
 
-def _unfrozen_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int) -> PreTrainedModel:
+def _unfrozen_twin(
+    model: PreTrainedModel, kind: Tuning, lora_rank: int, saved: Collection[str] = ()
+) -> PreTrainedModel:
     tuned = frozen_twin(model)
     if kind == "lora":
-        _add_lora(tuned, lora_rank)
+        _add_lora(tuned, lora_rank, saved)
     else:
         # A tied head is the input embedding too, which so stays frozen.
         head = {id(weight) for weight in tuned.get_output_embeddings().parameters()}
@@ -120,10 +126,15 @@ def _freeze_lower_layers(tuned: PreTrainedModel, trained_share: float) -> None:
             weight.requires_grad_(False)
 
 
-def _add_lora(tuned: PreTrainedModel, rank: int) -> None:
+def _add_lora(tuned: PreTrainedModel, rank: int, saved: Collection[str]) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
+    targets = lora_targets(tuned)
+    # A control may have been saved with PEFT's own choice, which takes in vision towers and routers.
+    is_pefts = saved and {name.partition(".lora_")[0] for name in saved} - set(targets)
+    # Full names, since PEFT takes a short one such as down_proj to mean the routed experts too.
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear" if is_pefts else targets)
     with warnings.catch_warnings():
         # PEFT corrects this setting for each layer by itself, and says so for GPT-2.
         warnings.filterwarnings("ignore", "fan_in_fan_out")
-        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), tuned, _ADAPTER)
+        inject_adapter_in_model(config, tuned, _ADAPTER)

@@ -29,7 +29,8 @@ def mean_distribution(tokens: Tensor, probabilities: Tensor, weights: Tensor, vo
     """
     members = weights.nonzero()[:, 0]
     shares = probabilities[members] * (weights[members] / weights.sum())[:, None]
-    return torch.zeros(vocabulary).index_add_(0, tokens[members].flatten(), shares.flatten())
+    # The model's vocabulary may have been cut since the items were stored.
+    return tokens[members].flatten().bincount(shares.flatten(), minlength=vocabulary)[:vocabulary].float()
 
 
 def scheduled_lambda(step: int, start: float, end: float, steps: int) -> float:

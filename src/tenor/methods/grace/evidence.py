@@ -39,7 +39,7 @@ def evidence(
 
     def sources(words: Sequence[int], weights: Tensor, effect: str) -> list[dict[str, str]]:
         found = []
-        for word in dict.fromkeys(words):
+        for word in words:
             support = (retrieval.probabilities * (retrieval.tokens == word)).sum(1) * weights
             if support.any():
                 # A passage that really goes on with the word shows more than one that only might have.
@@ -48,13 +48,18 @@ def evidence(
                 found.append({"word": tokenizer.decode([word]), "effect": effect, "before": before, "after": after})
         return found
 
+    of_chosen = (retrieval.wanted, "raises") if difference[token] > 0 else (retrieval.unwanted, "lowers")
+    most_raised, most_lowered = (
+        [word for word, _ in pairs[:_WORDS_WITH_SOURCES] if word != token] for pairs in (raised, lowered)
+    )
     return {
         "next_words": in_words(Counter(next_tokens[retrieval.wanted > 0].tolist()).most_common(_WORDS)),
         "likeliest": in_words(_highest(retrieval.positive(vocabulary))),
         "raised": in_words(raised),
         "lowered": in_words(lowered),
-        "sources": sources([token, *(word for word, _ in raised[:_WORDS_WITH_SOURCES])], retrieval.wanted, "raises")
-        + sources([word for word, _ in lowered[:_WORDS_WITH_SOURCES]], retrieval.unwanted, "lowers"),
+        "sources": sources([token], *of_chosen)
+        + sources(most_raised, retrieval.wanted, "raises")
+        + sources(most_lowered, retrieval.unwanted, "lowers"),
     }
 
 

@@ -18,6 +18,7 @@ from tenor.models.encoding import Encoded, as_chat, encode_prompt, plain_tokens,
 from tenor.models.head import Head
 from tenor.models.loading import context_length
 
+_ASIDE = re.compile(r'\s*[(\[*"“]')
 # A request's words of this many letters or more are taken for its subject.
 _SUBJECT_LETTERS = 4
 
@@ -41,6 +42,8 @@ class DescriptionTeacher(Teacher):
         self._description, self._model, self._chat, self._guidance = description, model, chat, guidance
         self._writer, self._tokenizer = writer
         self._quoted = torch.tensor(plain_tokens(self._tokenizer, f" {description}"))
+        texts = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
+        self._asides = torch.tensor([token for token, text in enumerate(texts) if _ASIDE.match(text)], dtype=torch.long)
         self.labels, self.identity = [label], description
         limits = [limit for each in (model, self._writer) if (limit := context_length(each))]
         added = len(self._context("Hello", description)) - len(self._context("Hello", None))
@@ -63,7 +66,9 @@ class DescriptionTeacher(Teacher):
             base = head(own_states[index]).log_softmax(1).to(without.device) if own_states else without
             subject = self._subject(exercises[index].prompt)
             targets.append(
-                guided_targets(torch.tensor(reply), with_it, without, base, self._guidance, subject, self._quoted)
+                guided_targets(
+                    torch.tensor(reply), with_it, without, base, self._guidance, subject, self._quoted, self._asides
+                )
             )
         return targets
 

@@ -97,7 +97,8 @@ def distil(job: DistillationJob) -> Distilled:
         replies = [row[row >= 0].tolist() for row in result[_REPLIES]]
         earlier = [(exercise.prompt, reply) for exercise, reply in zip(exercises, replies, strict=True)]
         tokens += sum(map(len, replies))
-    return Distilled(lora_factors(state), labels * sum(counts), tokens)
+    factors = {name: (down, job.teacher.gain * up) for name, (down, up) in lora_factors(state).items()}
+    return Distilled(factors, labels * sum(counts), tokens)
 
 
 def _round(

@@ -23,7 +23,14 @@ _SUBJECT_NATS, _SUBJECT_GAP = 2.0, 16
 
 
 def guided_targets(
-    reply: Tensor, prompted: Tensor, plain: Tensor, base: Tensor, guidance: float, subject: Tensor, description: Tensor
+    reply: Tensor,
+    prompted: Tensor,
+    plain: Tensor,
+    base: Tensor,
+    guidance: float,
+    subject: Tensor,
+    description: Tensor,
+    asides: Tensor,
 ) -> Targets:
     """What should have come at each token of `reply` [tokens].
 
@@ -33,6 +40,7 @@ def guided_targets(
         base: The same for the model to be steered, which is usually the writer.
         subject: The tokens of the request's subject.
         description: The description's tokens.
+        asides: The tokens that open a stage direction or a quotation.
     """
     written = reply.to(prompted.device)[:, None]
     log_odds = (prompted.gather(1, written) - plain.gather(1, written))[:, 0].cpu()
@@ -41,6 +49,9 @@ def guided_targets(
     tokens = bucket_tokens(candidates.cpu())
 
     shift = _amplified(prompted, plain, base, guidance_along(log_odds, guidance))
+    # A plain assistant hardly ever opens with these, so their contrast is huge. Amplified, they would turn every
+    # persona into a script: "(sighing) Well…".
+    shift = torch.where(torch.isin(tokens, asides), torch.minimum(shift, prompted - plain), shift)
     is_subject = torch.isin(tokens, subject)
     shift += _SUBJECT_NATS * (is_subject & ~is_recent(reply, tokens, _SUBJECT_GAP))
     penalty = repeat_penalty(reply, tokens, is_subject)

@@ -38,6 +38,8 @@ class Teacher(ABC):
     identity: object
     # The most tokens that a prompt and its reply may have together, if there is a limit.
     room: int | None
+    # The finished student's shift is multiplied by this.
+    gain = 1.0
 
     @abstractmethod
     def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
@@ -50,6 +52,10 @@ class Teacher(ABC):
 
 class ControlTeacher(Teacher):
     """A control's steered distribution at strength 1, with its guard and its fade."""
+
+    # A student that has seen a few thousand tokens has caught only part of the shift, and steers less than its teacher.
+    # A description needs no such help, since its teacher's guidance is set by what the student then does.
+    gain = 1.25
 
     def __init__(self, control: Control, model: PreTrainedModel) -> None:
         self._model = model
