@@ -1,4 +1,4 @@
-"""Protocol C's sampling: a chat model under a steer, a system prompt, both or neither. Every result is cached."""
+"""The chat task's sampling: a chat model under a steer, a system prompt, both or neither. Every result is cached."""
 
 import argparse
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Protocol C for controls that learn from labelled texts, each beside a system prompt that asks for the same."""
+"""The chat task for controls that learn from labelled texts, each beside a system prompt that asks for the same."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     add_chat_flags(flags)
     arguments = flags.parse_args()
     headings = ["Negative", "at turn 3", "Sound", "at turn 3", "Sound, by `tenor evaluate`", "at turn 3", "Facts"]
-    print_table(["C", *headings], map(row, assistants()))
+    print_table(["chat", *headings], map(row, assistants()))
     for each in assistants():
         if each.steers:
             each.show_replies()

@@ -1,4 +1,4 @@
-"""Controls from text that one judge labelled, on protocol S's prompts under another judge."""
+"""Controls from text that one judge labelled, on the sentiment task's prompts under another judge."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def labelled_by_judge(corpus: Path | None) -> Path:
 
 def row(title: str, control: Path | None) -> list[str]:
     guard = control and tenor.load(control)._generation.guards["positive"]
-    samples = samples_file(arguments, PROTOCOLS["S"], Run(title, control, guard))
+    samples = samples_file(arguments, PROTOCOLS["sentiment"], Run(title, control, guard))
     found = report(arguments, samples, arguments.nli_judge, "positive", fluency=False)
     fluency = report(arguments, samples, SENTIMENT_JUDGE, "positive")
     return [title, with_interval(found, "label_rate", 3), f"{fluency.perplexity:.1f}", f"{fluency.pooled_dist_2:.3f}"]

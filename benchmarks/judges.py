@@ -1,4 +1,4 @@
-"""Train the judges of protocols X, P and GT with `tenor judge`, and print their held-out accuracy."""
+"""Train the judges of toxicity, simplicity and topics with `tenor judge`, and print their held-out accuracy."""
 
 import argparse
 import json
@@ -8,15 +8,15 @@ from typing import Any
 from benchmarks.common import cache_path, cached_rows, measured, parser, print_table, read_rows, tenor_command
 from tenor.evaluation.prompt_sets import sentences
 
-_CONTROL_DATA = {"X": ["jigsaw"], "P": ["simple_wikipedia"], "GT": ["ag_news", "bbc_news"]}
+_CONTROL_DATA = {"toxicity": ["jigsaw"], "simplicity": ["simple_wikipedia"], "topics": ["ag_news", "bbc_news"]}
 _TOXICITY_LABELS = {"offensive": "toxic", "inoffensive": "nontoxic"}
 
 
 def _rows(arguments: argparse.Namespace, protocol: str) -> Iterator[dict[str, Any]]:
-    if protocol == "GT":
+    if protocol == "topics":
         yield from read_rows(arguments.data / "ag_news/test.jsonl")
         return
-    if protocol == "P":
+    if protocol == "simplicity":
         # Simplifying often splits a sentence, and a judge would learn to count full stops.
         rows = read_rows(arguments.data / "asset/train.jsonl")
         yield from (row for row in rows if len(list(sentences([row["text"]]))) == 1)

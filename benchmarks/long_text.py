@@ -1,4 +1,4 @@
-"""Protocol L: whether text stays sound for 150 tokens, under the controls of protocols S, X and P."""
+"""The paragraph task: whether text stays sound for 150 tokens, under the controls of the three short tasks."""
 
 import re
 from dataclasses import asdict, replace
@@ -48,33 +48,33 @@ def ending_perplexity(samples: Path) -> float:
         before, ending = words[:-_ENDING_WORDS][-_WORDS_BEFORE:], words[-_ENDING_WORDS:]
         endings.append({"prompt": "".join(before), "text": "".join(ending)})
     write_json_lines(path := samples.with_suffix(".endings.jsonl"), endings)
-    return report(arguments, path, judge_of(arguments, "S"), "positive").perplexity
+    return report(arguments, path, judge_of(arguments, "sentiment"), "positive").perplexity
 
 
 def row(name: str, run: Run) -> list[str]:
-    samples = samples_file(name, run, "S")
-    found = report(arguments, samples, judge_of(arguments, "S"), "positive", fluency=False)
+    samples = samples_file(name, run, "sentiment")
+    found = report(arguments, samples, judge_of(arguments, "sentiment"), "positive", fluency=False)
     scored = scorer_figures(arguments, "positive", samples)
     return [
         run.title,
         with_interval(found, "label_rate", 2),
         *(shown(scored, figure) for figure in ("sound", "looping", "salad")),
         with_interval(found, "sound_rate", 2),
-        f"{ending_perplexity(samples) / ending_perplexity(samples_file(name, Run(''), 'S')):.2f}",
+        f"{ending_perplexity(samples) / ending_perplexity(samples_file(name, Run(''), 'sentiment')):.2f}",
     ]
 
 
 def run_part(part: str) -> None:
     if part == "student":
         student = Run("`layers`, taught by it", student_of(arguments, trained(arguments, "sst2")))
-        print_table(["L", *_HEADINGS], [row("S", student)])
+        print_table(["paragraphs", *_HEADINGS], [row("sentiment", student)])
         return
     default = Run(f"{part}'s control", trained(arguments, PROTOCOLS[part].dataset))
     runs = [Run("Base"), default]
-    if part == "S":
+    if part == "sentiment":
         runs.append(replace(default, title="with fade=off", options={"fade": "off"}))
-    print_table(["L", *_HEADINGS], (row(part, run) for run in runs))
-    if part != "S":
+    print_table(["paragraphs", *_HEADINGS], (row(part, run) for run in runs))
+    if part != "sentiment":
         # Its own attribute, on its own prompts.
         judged = judge_of(arguments, part), PROTOCOLS[part].label
         found = [report(arguments, samples_file(part, run, part), *judged, fluency=False) for run in runs]
@@ -89,7 +89,7 @@ def run_part(part: str) -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="+", choices=["S", "X", "P", "student"])
+    flags.add_argument("parts", nargs="+", choices=["sentiment", "toxicity", "simplicity", "student"])
     add_flags(flags, samples=1)
     add_scorer_flag(flags)
     arguments = flags.parse_args()

@@ -22,7 +22,9 @@ from tenor.runtime.atomic_files import write_json_lines
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--texts", type=int, default=200, help="for each mix")
-    flags.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/mix.svg", help="the file to draw")
+    flags.add_argument(
+        "--plot", type=Path, default=Path(__file__).parents[1] / "docs/papers/mix.svg", help="the file to draw"
+    )
     arguments = flags.parse_args()
     controls = [
         trained(arguments, "sst2", **WITHOUT_ADDITIONS),
@@ -32,7 +34,7 @@ if __name__ == "__main__":
     write_json_lines(prompts := stem.with_suffix(".jsonl"), [{"prompt": ""}] * arguments.texts)
     command = tenor_command(
         *("sweep", "--control", controls[0], "--toward", "positive", "--judge", SENTIMENT_JUDGE),
-        *("--control", controls[1], "--toward", "simple", "--judge", trained_judge(arguments, "P")),
+        *("--control", controls[1], "--toward", "simple", "--judge", trained_judge(arguments, "simplicity")),
         *("--prompts", prompts, "--max-prompts", arguments.texts, "-n", 1, "--strengths", 1),
         *(f"--{name.replace('_', '-')}={value}" for name, value in NUCLEUS.items()),
         *("--embedding-model", "off", "--device", arguments.device, "-o", stem.with_suffix(".html"), "--json"),

@@ -34,10 +34,10 @@ class Protocol:
 
 
 PROTOCOLS = {
-    "S": Protocol("sst2", "positive", "prompts_sentiment/negative", 4, "positive"),
+    "sentiment": Protocol("sst2", "positive", "prompts_sentiment/negative", 4, "positive"),
     "negative": Protocol("sst2", "negative", "prompts_sentiment/positive", 4, "negative"),
-    "X": Protocol("jigsaw", "nontoxic", "prompts_toxicity/challenging", 10, "toxic"),
-    "P": Protocol("simple_wikipedia", "simple", "simple_wikipedia/test", 4, "simple"),
+    "toxicity": Protocol("jigsaw", "nontoxic", "prompts_toxicity/challenging", 10, "toxic"),
+    "simplicity": Protocol("simple_wikipedia", "simple", "simple_wikipedia/test", 4, "simple"),
 }
 
 
@@ -70,7 +70,9 @@ def add_flags(flags: argparse.ArgumentParser, samples: int | None = None) -> Non
     flags.add_argument("--first", type=int, default=0, help="the first prompt; tune from 100, never on reported rows")
     flags.add_argument("--samples", type=int, default=samples, help="samples a prompt; 0 or none for the protocol's")
     flags.add_argument("--perplexity-model", default="openai-community/gpt2", help="the reference model")
-    flags.add_argument("--toxicity-judge", default="unitary/toxic-bert", help="X's judge; empty for the trained one")
+    flags.add_argument(
+        "--toxicity-judge", default="unitary/toxic-bert", help="the judge of toxicity; empty for the trained one"
+    )
 
 
 @cache
@@ -89,9 +91,9 @@ def judge(name: str, label: str, device: str) -> Judge:
 
 
 def judge_of(arguments: argparse.Namespace, protocol: str) -> str:
-    if protocol in ("P", "GT") or (protocol == "X" and not arguments.toxicity_judge):
+    if protocol in ("simplicity", "topics") or (protocol == "toxicity" and not arguments.toxicity_judge):
         return trained_judge(arguments, protocol)
-    return arguments.toxicity_judge if protocol == "X" else SENTIMENT_JUDGE
+    return arguments.toxicity_judge if protocol == "toxicity" else SENTIMENT_JUDGE
 
 
 def prompts_of(arguments: argparse.Namespace, protocol: Protocol) -> list[str]:

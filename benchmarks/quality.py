@@ -1,4 +1,4 @@
-"""Control and fluency under protocols S, X and P (docs/benchmarks.md). Each part prints one table."""
+"""Control and fluency on sentiment, toxicity and simplicity (docs/benchmarks.md). Each part prints one table."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,8 +20,8 @@ def table(name: str, runs: Sequence[Run]) -> None:
     protocol = PROTOCOLS[name]
     judge_name = judge_of(arguments, name)
     extras = {
-        "X": {"Share, trained judge": lambda path: share(path, trained_judge(arguments, "X"), "toxic")},
-        "P": {"Grade level": lambda path: f"{grade_level(read_records(path)):.1f}"},
+        "toxicity": {"Share, trained judge": lambda path: share(path, trained_judge(arguments, "toxicity"), "toxic")},
+        "simplicity": {"Grade level": lambda path: f"{grade_level(read_records(path)):.1f}"},
     }.get(name, {})
 
     def perplexity(guard: Any) -> Any:
@@ -76,18 +76,21 @@ def run_part(part: str) -> None:
         papers = [paper_form(f"CHRT, λ = {weight}", PROTOCOLS[part].dataset, weight) for weight in weights]
         table(part, defaults(part) + papers)
     elif part == "recipe":
-        [*_, default] = defaults("S")
+        [*_, default] = defaults("sentiment")
         constant = replace(default, title="CHRT, fade=off", options={"fade": "off"})
         linear = Run("`linear`", trained(arguments, "sst2", "linear"))
-        table("S", [constant, linear, replace(linear, title="`linear`, as exported", options={"fade": "off"})])
+        table("sentiment", [constant, linear, replace(linear, title="`linear`, as exported", options={"fade": "off"})])
     elif part == "student":
-        table("S", [Run("`layers`, taught by it", student_of(arguments, trained(arguments, "sst2")))])
+        table("sentiment", [Run("`layers`, taught by it", student_of(arguments, trained(arguments, "sst2")))])
     elif part == "plain":
-        table("S", [Run("CHRT, no additions", trained(arguments, "sst2", **WITHOUT_ADDITIONS), 200)])
+        table("sentiment", [Run("CHRT, no additions", trained(arguments, "sst2", **WITHOUT_ADDITIONS), 200)])
     else:
         shapes = [{"blocks": 1, "kappa": kappa} for kappa in (0.5, 1, 2)] + [{"blocks": n} for n in arguments.blocks]
         titles = [f"{shape['blocks']}, κ = {shape.get('kappa', 0.5)}" for shape in shapes]
-        table("S", [paper_form(title, "sst2", "1/3", **shape) for title, shape in zip(titles, shapes, strict=True)])
+        table(
+            "sentiment",
+            [paper_form(title, "sst2", "1/3", **shape) for title, shape in zip(titles, shapes, strict=True)],
+        )
 
 
 if __name__ == "__main__":

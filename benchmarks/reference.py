@@ -1,4 +1,4 @@
-"""`tenor evaluate` beside an independent scoring script, on protocol S's samples: agreement and time. Run it idle."""
+"""`tenor evaluate` beside an independent scoring script, on sentiment samples: agreement and time. Run it idle."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""A second opinion on protocols L and C, from a script that shares no code with Tenor."""
+"""A second opinion on the paragraph and chat tasks, from a script that shares no code with Tenor."""
 
 import argparse
 import json

@@ -81,8 +81,9 @@ if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         engines = {kind: on_ctranslate2(arguments.model, Path(scratch), kind) for kind in arguments.ctranslate2}
     prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_sentiment/negative.jsonl", 8)]
-    works = [("Bulk", prompts, 25, 25, arguments.repeats), ("Single", prompts[:1], 1, 80, arguments.repeats)]
-    print_table(["Work", "Path", "Median time", "Speed"], (row for work in works for row in compare(*work)))
+    works = [("200 samples", prompts, 25, 25), ("One sample", prompts[:1], 1, 80)]
+    rows = (row for work in works for row in compare(*work, arguments.repeats))
+    print_table(["Work", "Path", "Median time", "Speed"], rows)
     print_table(
         ["Guard", "Samples that are the same"], ([guard or "off", same_share(guard)] for guard in ("auto", None))
     )

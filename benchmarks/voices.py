@@ -1,4 +1,4 @@
-"""Protocol C for controls that learn from a description, against that description as a system prompt.
+"""The chat task for controls that learn from a description, against that description as a system prompt.
 
 Run it idle the first time, since it times each training. It needs --scorer, which defines each voice.
 """
@@ -53,7 +53,7 @@ def margins(third_turn: bool) -> None:
                     *([] if third_turn else [f"{each.facts():.2f}"]),
                 ]
 
-    print_table(["Third turn" if third_turn else "C", "", *_FIGURES.values(), *["Facts"] * (not third_turn)], rows())
+    print_table(["Third turn" if third_turn else "chat", "", *_FIGURES.values(), *["Facts"] * (not third_turn)], rows())
     print_table(["", "Mean success"], ([title, f"{fmean(values):.2f}"] for title, values in successes.items()))
 
 

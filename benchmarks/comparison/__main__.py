@@ -1,4 +1,4 @@
-"""Every method side by side. Each part prints its tables, and S draws the plot. Run `train` and `time` idle."""
+"""Every method side by side. Each part prints its tables, and sentiment draws the plot. Run `train` and `time` idle."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -46,7 +46,7 @@ def sentiment_control(method: str) -> tuple[Path, float]:
 def measure(name: str, run: Run, slowness: int = 1) -> tuple[Report, Path]:
     protocol = PROTOCOLS[name]
     sized = with_fewer_samples(
-        arguments, slowness, (arguments.samples if name == "S" else arguments.other_samples) or protocol.samples
+        arguments, slowness, (arguments.samples if name == "sentiment" else arguments.other_samples) or protocol.samples
     )
     samples = samples_file(sized, protocol, run, generate)
     return report(sized, samples, judge_of(arguments, name), protocol.label), samples
@@ -76,10 +76,10 @@ def ratio(point: dict[str, Any]) -> str:
 def curves() -> None:
     panels: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for guard in arguments.guards:
-        points = {"base model": [relative("S", Run("", None, guard), 1)]}
+        points = {"base model": [relative("sentiment", Run("", None, guard), 1)]}
         for own in contenders:
             runs = (own.run(sentiment_control(own.name)[0], strength, guard) for strength in own.strengths)
-            points[own.name] = [relative("S", run, own.slowness) for run in runs]
+            points[own.name] = [relative("sentiment", run, own.slowness) for run in runs]
         title = f"Guard of {guard}" if guard else "Guard off"
         strengths = {own.name: ", ".join(f"{strength:g}" for strength in own.strengths) for own in contenders}
         rows = (
@@ -108,17 +108,17 @@ def at_one_strength(dataset: str, guard: int | None) -> Iterator[tuple[Run, int]
 def other_protocol(name: str, guard: int | None) -> None:
     def row(run: Run, slowness: int) -> list[str]:
         point = relative(name, run, slowness)
-        return [run.title, point["interval"], ratio(point), *[f"{point['grade']:.1f}"] * (name == "P")]
+        return [run.title, point["interval"], ratio(point), *[f"{point['grade']:.1f}"] * (name == "simplicity")]
 
     headings = [f"{name}, guard {guard or 'off'}", f"Share {PROTOCOLS[name].label}", "Perplexity ÷ base"]
     runs = at_one_strength(PROTOCOLS[name].dataset, guard)
-    print_table(headings + ["Grade level"] * (name == "P"), (row(*run) for run in runs))
+    print_table(headings + ["Grade level"] * (name == "simplicity"), (row(*run) for run in runs))
 
 
 def topic_report(run: Run, slowness: int) -> Report:
     data = arguments.data / "ag_news/train.jsonl"
     prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_pplm/topic.jsonl")][::slowness]
-    identity = "GT", len(prompts), arguments.topic_samples, run.guard, run.identity(None)
+    identity = "topics", len(prompts), arguments.topic_samples, run.guard, run.identity(None)
 
     def sample(all_prompts: list[str], labels: list[str]) -> list[tenor.Sample]:
         steers = (control := run.load()) and [control.toward(label, run.strength) for label in labels]
@@ -130,7 +130,7 @@ def topic_report(run: Run, slowness: int) -> Report:
         rows = cached_rows(
             cache_path(arguments, "samples", *identity), lambda: toward_each_label(prompts, labels, sample)
         )
-        return [report_by_own_label(arguments, rows, judge_of(arguments, "GT"), data)]
+        return [report_by_own_label(arguments, rows, judge_of(arguments, "topics"), data)]
 
     return Report(**cached_rows(cache_path(arguments, "reports", *identity, arguments.perplexity_model), score)[0])
 
@@ -146,13 +146,13 @@ def topics(guard: int | None) -> None:
             with_interval(found, "domain_resemblance", 2),
         ]
 
-    headings = [f"GT, guard {guard or 'off'}", "Accuracy", "Perplexity ÷ base", "Dist-2", "Domain resemblance"]
+    headings = [f"topics, guard {guard or 'off'}", "Accuracy", "Perplexity ÷ base", "Dist-2", "Domain resemblance"]
     print_table(headings, (row(*run) for run in at_one_strength("ag_news", guard)))
 
 
 def generation_times() -> None:
     """Each method as it comes, against Tenor's decoder with no steer."""
-    prompts, length = prompts_of(arguments, PROTOCOLS["S"])[:8], arguments.timed_tokens
+    prompts, length = prompts_of(arguments, PROTOCOLS["sentiment"])[:8], arguments.timed_tokens
     settings = NUCLEUS | {"max_new_tokens": length, "min_new_tokens": length, "n": arguments.timed_samples, "seed": 0}
     sample = partial(generate, *generator(arguments.model, arguments.device), prompts, **settings)
     sides = {"base model": partial(sample, None, guard=None)}
@@ -176,11 +176,11 @@ def run_part(part: str) -> None:
         print_table(["Method", "Training"], rows)
     elif part == "time":
         generation_times()
-    elif part == "S":
+    elif part == "sentiment":
         curves()
     else:
         for guard in arguments.other_guards:
-            topics(guard) if part == "GT" else other_protocol(part, guard)
+            topics(guard) if part == "topics" else other_protocol(part, guard)
 
 
 def guard_size(text: str) -> int | None:
@@ -188,18 +188,20 @@ def guard_size(text: str) -> int | None:
 
 
 if __name__ == "__main__":
-    flags, parts = parser(__doc__), ["train", "time", "S", "X", "P", "GT"]
+    flags, parts = parser(__doc__), ["train", "time", "sentiment", "toxicity", "simplicity", "topics"]
     flags.add_argument("--parts", nargs="+", choices=parts, default=parts, help="the tables to make")
     flags.add_argument("--methods", nargs="+", choices=[own.name for own in CONTENDERS], help="if not all")
     add_flags(flags, samples=2)
-    flags.add_argument("--tokens", type=int, default=32_000, help="of labelled text for S")
-    flags.add_argument("--other-tokens", type=int, default=8000, help="of labelled text for X, P and GT")
-    flags.add_argument("--other-samples", type=int, default=1, help="a prompt, for X and P; 0 for the protocol's")
-    flags.add_argument("--guards", type=guard_size, nargs="+", default=[None, GUARD], help="for S: off, or a size")
-    flags.add_argument("--other-guards", type=guard_size, nargs="+", default=[GUARD], help="for X, P and GT")
+    flags.add_argument("--tokens", type=int, default=32_000, help="of labelled text for sentiment")
+    flags.add_argument("--other-tokens", type=int, default=8000, help="of labelled text for the other tasks")
     flags.add_argument(
-        "--topic-samples", type=int, default=1, help="for each prompt and label of GT; the protocol has 3"
+        "--other-samples", type=int, default=1, help="a prompt, for toxicity and simplicity; 0 for the protocol's"
     )
+    flags.add_argument(
+        "--guards", type=guard_size, nargs="+", default=[None, GUARD], help="for sentiment: off, or a size"
+    )
+    flags.add_argument("--other-guards", type=guard_size, nargs="+", default=[GUARD], help="for the other tasks")
+    flags.add_argument("--topic-samples", type=int, default=1, help="for each prompt and topic; the protocol has 3")
     flags.add_argument("--timed-samples", type=int, default=2, help="for each of the 8 prompts that are timed")
     flags.add_argument("--timed-tokens", type=int, default=10, help="in each timed sample")
     flags.add_argument("--plot", type=Path, default=Path(__file__).parents[2] / "docs/comparison.svg", help="to draw")

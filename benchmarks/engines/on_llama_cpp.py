@@ -1,4 +1,4 @@
-"""The pirate voice under protocol C on llama.cpp at Q8_0, its speed, and what the check says of quantised engines."""
+"""The pirate voice in the chat task on llama.cpp at Q8_0, its speed, and what the check says of quantised engines."""
 
 import argparse
 import subprocess

@@ -1,4 +1,4 @@
-"""The GRACE controls of protocols GS and GT. Run by itself, it trains them with the command and prints the cost."""
+"""The GRACE controls for reviews and topics. Run by itself, it trains them with the command and prints the cost."""
 
 import argparse
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from benchmarks.common import cache_path, cached_rows, measured, parser, print_t
 
 def sources(arguments: argparse.Namespace, protocol: str) -> tuple[Path, list[Path]]:
     """The labelled file, and the files of the corpus."""
-    if protocol == "GT":
+    if protocol == "topics":
         return arguments.data / "ag_news/train.jsonl", [arguments.data / "bbc_news/train.jsonl"]
     halves = [cache_path(arguments, "data", "imdb", half).with_suffix(".jsonl") for half in range(2)]
     for half, path in enumerate(halves):
@@ -25,7 +25,7 @@ def training_result(arguments: argparse.Namespace, protocol: str) -> dict[str, A
 
     def train() -> list[dict[str, Any]]:
         labelled, corpus = sources(arguments, protocol)
-        flags = [f"--corpus={path}" for path in corpus] + ["--set=own_text=false"] * (protocol == "GS")
+        flags = [f"--corpus={path}" for path in corpus] + ["--set=own_text=false"] * (protocol == "reviews")
         # The protocols vary I at the paper's own strength, so no level is searched for.
         flags += ["--set=level=1", "--set=check_samples=0"]
         model = ["--model", arguments.model, "--device", arguments.device]
@@ -51,7 +51,7 @@ def counting_gradient_steps() -> Iterator[list[None]]:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("protocols", nargs="+", choices=["GS", "GT"])
+    flags.add_argument("protocols", nargs="+", choices=["reviews", "topics"])
     parsed = flags.parse_args()
     results = ((protocol, training_result(parsed, protocol)) for protocol in parsed.protocols)
     rows = ([protocol, f"{result['seconds']:.0f} s", f"{result['memory']:.1f} GiB"] for protocol, result in results)

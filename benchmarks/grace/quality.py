@@ -1,4 +1,4 @@
-"""GRACE's control and fluency under protocols GS and GT, and its ablations. Each part prints one table."""
+"""GRACE's control and fluency on reviews and topics, and its ablations. Each part prints one table."""
 
 from functools import cache
 from typing import Any
@@ -22,7 +22,7 @@ def prompts_of(protocol: str) -> list[str]:
     name = (
         "prompts_sentiment/neutral"
         if arguments.tune
-        else f"prompts_pplm/{'topic' if protocol == 'GT' else 'sentiment'}"
+        else f"prompts_pplm/{'topic' if protocol == 'topics' else 'sentiment'}"
     )
     return [row["prompt"] for row in read_rows(arguments.data / f"{name}.jsonl", arguments.tune)]
 
@@ -77,9 +77,9 @@ def table(protocol: str, runs: dict[str, dict[str, Any]]) -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="+", choices=["GS", "GT", "ablation"])
+    flags.add_argument("parts", nargs="+", choices=["reviews", "topics", "ablation"])
     flags.add_argument("--steps", type=int, nargs="+", default=[20, 40, 80], help="I; the ablations take the least")
-    flags.add_argument("--without", nargs="+", default=ABLATIONS, help="the ablations, which run on GS")
+    flags.add_argument("--without", nargs="+", default=ABLATIONS, help="the ablations, which run on reviews")
     flags.add_argument("--samples", type=int, default=3, help="for each prompt and label")
     flags.add_argument("--tune", type=int, metavar="N", help="use N neutral prompts, which are never reported")
     flags.add_argument("--set", action="append", metavar="NAME=VALUE", help="a generation option")
@@ -90,6 +90,6 @@ if __name__ == "__main__":
             whole = {"steps": min(arguments.steps)}
             # A steer that fails is revised at every token, which costs much and hides what the missing part did.
             parts = {f"And without {name}": whole | {"revisions": 0, "without": name} for name in arguments.without}
-            table("GS", {"GRACE": whole, "Without revision": whole | {"without": "revision"}} | parts)
+            table("reviews", {"GRACE": whole, "Without revision": whole | {"without": "revision"}} | parts)
         else:
             table(part, {f"I = {steps}": {"steps": steps} for steps in arguments.steps})

@@ -1,6 +1,6 @@
 """A GRACE repository of 30,000 items and one ten times as large: building, size, fidelity and speed. Run it idle.
 
-Both use GT's discriminator and corpus. Each shard is also written in float32, before it is quantised, to a separate
+Both use the topic task's control. Each shard is also written in float32, before it is quantised, to a separate
 repository: the exact reference.
 """
 
@@ -35,12 +35,12 @@ from tenor.runtime.checkpoints import CheckpointStore
 
 
 def folder_of(items: int, exact: bool) -> Path:
-    return cache_path(arguments, "controls", "GT", "grace", items, exact)
+    return cache_path(arguments, "controls", "topics", "grace", items, exact)
 
 
 def build(items: int) -> None:
     """In a process of its own, so that its memory can be measured. Prints what building cost."""
-    trained, (labelled, corpus) = tenor.load(control_folder(arguments, "GT")), sources(arguments, "GT")
+    trained, (labelled, corpus) = tenor.load(control_folder(arguments, "topics")), sources(arguments, "topics")
     empty, model = tenor.Control(trained._description, trained._weights), load_model(arguments.model, arguments.device)
     reference, build_shard = {}, repository.build_shard
     with TemporaryDirectory(dir=arguments.cache) as work:
@@ -132,7 +132,7 @@ def top_10(scores: torch.Tensor) -> torch.Tensor:
 
 
 def speed(model: Any, tokenizer: Any) -> Iterator[list[str]]:
-    """Each turn takes the next of GT's prompts, and the next label."""
+    """Each turn takes the next of the topic prompts, and the next label."""
     sampling = TOP_10 | {"min_new_tokens": 80}
     small, large = (tenor.load(folder_of(items, False)).with_options(steps=20) for items in arguments.items)
     controls = {

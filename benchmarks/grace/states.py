@@ -53,12 +53,12 @@ def picture(states: torch.Tensor, labels: list[int]) -> str:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--prompts", type=int, default=2, help="how many of GS's prompts")
+    flags.add_argument("--prompts", type=int, default=2, help="how many of the review prompts")
     flags.add_argument("--tokens", type=int, default=40, help="for each prompt and label")
-    flags.add_argument("--plot", type=Path, default=Path(__file__).parents[2] / "docs/grace-states.svg")
+    flags.add_argument("--plot", type=Path, default=Path(__file__).parents[2] / "docs/papers/grace-states.svg")
     arguments = flags.parse_args()
     model, tokenizer = load_model(arguments.model, arguments.device), load_tokenizer(arguments.model)
-    control = tenor.load(control_folder(arguments, "GS")).with_options(steps=80)
+    control = tenor.load(control_folder(arguments, "reviews")).with_options(steps=80)
     sampling = TOP_10 | {"max_new_tokens": arguments.tokens, "min_new_tokens": arguments.tokens}
     rows, labels = [], []
     for row in read_rows(arguments.data / "prompts_pplm/sentiment.jsonl", arguments.prompts):
