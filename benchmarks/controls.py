@@ -41,6 +41,11 @@ def trained(arguments: argparse.Namespace, dataset: str, method: str = "chrt", *
     return folder
 
 
+def trained_in_papers_form(arguments: argparse.Namespace, dataset: str, weight: str, **options: Any) -> Path:
+    """CHRT at λ = `weight`, with none of Tenor's additions."""
+    return trained(arguments, dataset, guard=None, check_samples=0, **{"lambda": weight}, **options)
+
+
 def student_of(arguments: argparse.Namespace, teacher: Path) -> Path:
     """A `layers` control with every default."""
     if not (folder := cache_path(arguments, "controls", "student", teacher.name)).exists():

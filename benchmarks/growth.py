@@ -16,7 +16,7 @@ from benchmarks.common import (
     read_rows,
     tenor_command,
 )
-from benchmarks.comparison.contenders import quick_control
+from benchmarks.comparison.contenders import control_of
 from benchmarks.controls import trained
 from tenor.evaluation.prompt_sets import split_in_half
 from tenor.runtime.atomic_files import write_json_lines
@@ -45,7 +45,7 @@ def command(name: str, size: int, scratch: Path) -> list[object]:
             output,
         ]
     if name == "corpus":
-        shutil.copytree(quick_control(arguments, "grace", "ag_news", 8000), output)
+        shutil.copytree(control_of(arguments, "grace", "ag_news", 8000), output)
         return ["corpus", "add", output, data / "bbc_news/train.jsonl", "--max-tokens", size]
     if name == "prompts":
         return ["prompts", "build", data / "imdb/train.jsonl", *judge, "-n", size, "-o", output]

@@ -37,8 +37,8 @@ if __name__ == "__main__":
     }
     prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_sentiment/negative.jsonl", 8)]
     works = {
-        "Bulk": {"prompts": prompts, "n": 25},
-        "Single": {"prompts": prompts[0], "max_new_tokens": 80, "min_new_tokens": 80},
+        "200 samples": {"prompts": prompts, "n": 25},
+        "One sample": {"prompts": prompts[0], "max_new_tokens": 80, "min_new_tokens": 80},
     }
     seconds = {}
     for work, settings in works.items():

@@ -1,18 +1,18 @@
 """The paragraph task: whether text stays sound for 150 tokens, under the controls of the three short tasks."""
 
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-import tenor
-from benchmarks.common import cache_path, cached_rows, parser, print_table, read_rows
+from benchmarks.common import parser, print_table, read_rows
 from benchmarks.controls import student_of, trained
 from benchmarks.protocols import (
+    PARAGRAPH_TOKENS,
     PROTOCOLS,
     Run,
     add_flags,
-    generator,
     judge_of,
+    paragraphs_file,
     prompts_of,
     report,
     with_interval,
@@ -20,25 +20,14 @@ from benchmarks.protocols import (
 from benchmarks.scorer import add_scorer_flag, scorer_figures, shown
 from tenor.runtime.atomic_files import write_json_lines
 
-_TOKENS = 150
 _ENDING_WORDS, _WORDS_BEFORE = 40, 30
 _HEADINGS = ["Share positive", "Sound", "Looping", "Salad", "Sound, by `tenor evaluate`", "Ending's perplexity ÷ base"]
 
 
 def samples_file(name: str, run: Run, prompts_from: str) -> Path:
     """Samples under the control of protocol `name`, with nothing set but their length."""
-    toward, prompts = PROTOCOLS[name].toward, prompts_of(arguments, PROTOCOLS[prompts_from])
-    path = cache_path(arguments, "samples", "long", prompts, arguments.samples, run.identity(toward))
-
-    def rows() -> list[dict]:
-        steer = (control := run.load()) and control.toward(toward, run.strength)
-        sampling = {"n": arguments.samples, "seed": 0, "max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS}
-        return list(
-            map(asdict, tenor.generate(*generator(arguments.model, arguments.device), prompts, steer, **sampling))
-        )
-
-    cached_rows(path.with_suffix(".jsonl"), rows)
-    return path.with_suffix(".jsonl")
+    prompts = prompts_of(arguments, PROTOCOLS[prompts_from])
+    return paragraphs_file(arguments, prompts, arguments.samples, run, PROTOCOLS[name].toward)
 
 
 def ending_perplexity(samples: Path) -> float:
@@ -79,7 +68,7 @@ def run_part(part: str) -> None:
         judged = judge_of(arguments, part), PROTOCOLS[part].label
         found = [report(arguments, samples_file(part, run, part), *judged, fluency=False) for run in runs]
         print_table(
-            [f"{part}, {_TOKENS} tokens", f"Share {PROTOCOLS[part].label}", "Sound, by `tenor evaluate`"],
+            [f"{part}, {PARAGRAPH_TOKENS} tokens", f"Share {PROTOCOLS[part].label}", "Sound, by `tenor evaluate`"],
             (
                 [run.title, with_interval(own, "label_rate", 3), with_interval(own, "sound_rate", 2)]
                 for run, own in zip(runs, found, strict=True)

@@ -21,6 +21,8 @@ from tenor.evaluation.report import Report
 from tenor.judges.loading import Judge, load_judge
 from tenor.models.loading import load_model, load_tokenizer
 
+PARAGRAPH_TOKENS = 150
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -102,9 +104,7 @@ def prompts_of(arguments: argparse.Namespace, protocol: Protocol) -> list[str]:
     return prompts[arguments.first :][: arguments.prompts]
 
 
-def samples_file(
-    arguments: argparse.Namespace, protocol: Protocol, run: Run, generate: Callable[..., Any] = tenor.generate
-) -> Path:
+def samples_file(arguments: argparse.Namespace, protocol: Protocol, run: Run) -> Path:
     n = arguments.samples or protocol.samples
     identity = protocol.prompts, arguments.first, arguments.prompts, n, run.guard
     path = cache_path(arguments, "samples", *identity, run.identity(protocol.toward)).with_suffix(".jsonl")
@@ -112,7 +112,23 @@ def samples_file(
     def rows() -> Iterator[dict[str, Any]]:
         steer = (control := run.load()) and control.toward(protocol.toward, run.strength)
         model, prompts = generator(arguments.model, arguments.device), prompts_of(arguments, protocol)
-        return map(asdict, generate(*model, prompts, steer, n=n, seed=0, guard=run.guard, **NUCLEUS))
+        return map(asdict, tenor.generate(*model, prompts, steer, n=n, seed=0, guard=run.guard, **NUCLEUS))
+
+    cached_rows(path, rows)
+    return path
+
+
+def paragraphs_file(
+    arguments: argparse.Namespace, prompts: list[str], n: int, run: Run, toward: str, **settings: Any
+) -> Path:
+    """Samples with nothing set but their length and `settings`."""
+    path = cache_path(arguments, "samples", "long", prompts, n, run.identity(toward), settings).with_suffix(".jsonl")
+
+    def rows() -> Iterator[dict[str, Any]]:
+        steer = (control := run.load()) and control.toward(toward, run.strength)
+        length = {"max_new_tokens": PARAGRAPH_TOKENS, "min_new_tokens": PARAGRAPH_TOKENS}
+        model = generator(arguments.model, arguments.device)
+        return map(asdict, tenor.generate(*model, prompts, steer, n=n, seed=0, **length, **settings))
 
     cached_rows(path, rows)
     return path

@@ -7,7 +7,7 @@ from typing import Any
 
 import tenor
 from benchmarks.common import SENTIMENT_JUDGE, parser, print_table
-from benchmarks.controls import WITHOUT_ADDITIONS, student_of, trained
+from benchmarks.controls import WITHOUT_ADDITIONS, student_of, trained, trained_in_papers_form
 from benchmarks.judges import trained_judge
 from benchmarks.protocols import PROTOCOLS, Run, add_flags, grade_level, judge_of, report, samples_file, with_interval
 from tenor.evaluation.records import read_records
@@ -63,7 +63,7 @@ def without_guarded_base(name: str) -> list[Run]:
 
 
 def paper_form(title: str, dataset: str, weight: str, **options: Any) -> Run:
-    return Run(title, trained(arguments, dataset, guard=None, check_samples=0, **{"lambda": weight}, **options))
+    return Run(title, trained_in_papers_form(arguments, dataset, weight, **options))
 
 
 def run_part(part: str) -> None:

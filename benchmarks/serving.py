@@ -15,7 +15,7 @@ from benchmarks.servers import steered_request, tenor_server
 
 CLIENTS = 16
 _MALFORMED = [b"{", b"[]", b'{"prompt": 3}', b'{"prompt": "a", "n": 999}', b'{"prompt": "a", "steer": {"no": 1}}']
-_MALFORMED += [b'{"prompt": "a", "max_tokens": 1000000}', b'{"prompt": "a", "logit_bias": {"1": 5}}', b"\xff\xfe"]
+_MALFORMED += [b'{"prompt": "a", "max_tokens": 1000000}', b'{"prompt": "a", "logit_bias": {"a": 5}}', b"\xff\xfe"]
 
 
 def load(clients: int) -> tuple[list[str], float, list[str]]:

@@ -73,9 +73,10 @@ if __name__ == "__main__":
     flags.add_argument("--agreement-samples", type=int, default=13, help="samples a prompt in the test of batching")
     flags.add_argument("--agreement-batch", type=int, default=1, help="the batch size to compare with the automatic")
     flags.add_argument("--ctranslate2", nargs="*", default=["float32", "int8"], help="its precisions to time")
+    flags.add_argument("--dtype", default="float32", help="of the model, on every side but CTranslate2's")
     arguments = flags.parse_args()
     torch.manual_seed(0)
-    model, tokenizer = load_model(arguments.model, arguments.device, "float32"), load_tokenizer(arguments.model)
+    model, tokenizer = load_model(arguments.model, arguments.device, arguments.dtype), load_tokenizer(arguments.model)
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
     steer = tenor.load(trained(arguments, "sst2")).toward("positive")
     with TemporaryDirectory() as scratch:

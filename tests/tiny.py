@@ -15,6 +15,7 @@ import tenor
 from tenor.control.manifest import Checks
 from tenor.control.registry import find_method
 from tenor.data.examples import Example
+from tenor.engine.kv_cache import cache_from_tensors
 
 END, VOCABULARY = 256, 260
 CHAT_TEMPLATE = (
@@ -189,6 +190,12 @@ def data_for(method, labels=("digits", "letters")):
 
 def tuning(method, kind):
     return {name: kind for name in ("guider", "discriminator") if name in find_method(method).options.names()}
+
+
+def prefix_of(control, label):
+    """The keys and values that stand for a label's code, as a cache."""
+    prefix = [control._weights[f"prefix.{index}"][label, None] for index in range(4)]
+    return cache_from_tensors(prefix)
 
 
 def firmly(control, label):

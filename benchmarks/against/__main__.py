@@ -126,7 +126,7 @@ def generate() -> Rows:
     single = {"prompts": prompts[:1], "max_new_tokens": 80, "min_new_tokens": 80}
     with ExitStack() as stack:
         sides = generators(stack, arguments.model, earlier_control())
-        for name, work in {"Bulk": {"prompts": prompts[:8], "n": 25}, "Single": single}.items():
+        for name, work in {"200 samples": {"prompts": prompts[:8], "n": 25}, "One sample": single}.items():
             runs = {side: partial(run, NUCLEUS | work) for side, run in sides.items()}
             median_seconds(runs, 1)
             yield [name, *map("{:.2f} s".format, median_seconds(runs, arguments.repeats).values())]

@@ -1,7 +1,4 @@
-"""The `steering-vectors` package as a method, so that it is sampled, guarded and scored as every other is.
-
-Run by itself, this is the `tenor` command with that method added.
-"""
+"""The `steering-vectors` package as a method, so that it is sampled, guarded and scored as every other is."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -11,7 +8,6 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.controls import unchecked
 from tenor.control import registry
 from tenor.control.method import Method, Trained, TrainingJob
 from tenor.control.options import Options, generation_option
@@ -19,7 +15,6 @@ from tenor.methods.baselines.conditioned import Blend, Conditioned
 from tenor.models.twin import inference_twin
 
 NAME = "steering-vectors"
-INSTALL = "pip install --no-deps steering-vectors==0.12.2"
 
 
 class PeerOptions(Options):
@@ -67,11 +62,3 @@ def patched(model: Any, trained: Trained[PeerOptions], label: int) -> Any:
 def registered() -> Iterator[None]:
     with patch.dict(registry._BUILT_IN, {NAME: "benchmarks.comparison.peer:Peer"}):
         yield
-
-
-if __name__ == "__main__":
-    from tenor.cli import main
-
-    # The package has no closing check, so it is not charged for one.
-    with registered(), unchecked():
-        main()

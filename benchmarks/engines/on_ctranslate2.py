@@ -9,7 +9,7 @@ import torch
 
 import tenor
 from benchmarks.common import print_table, read_rows
-from benchmarks.comparison.contenders import timed_control
+from benchmarks.comparison.contenders import control_of
 from benchmarks.protocols import generator
 
 
@@ -35,7 +35,7 @@ def largest_difference(engine: Any, model: Any, rows: list[list[int]]) -> float:
 def run(arguments: argparse.Namespace, scratch: Path) -> None:
     arguments = argparse.Namespace(**vars(arguments) | {"model": "distilbert/distilgpt2"})
     model, tokenizer = generator(arguments.model, "cpu")
-    steer = tenor.load(timed_control(arguments, "linear", "sst2", 32_000)[0]).toward("positive")
+    steer = tenor.load(control_of(arguments, "linear", "sst2", 32_000)).toward("positive")
     prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_sentiment/negative.jsonl", 20)]
     tenor.export(model, tokenizer, steer, checkpoint := scratch / "exported")
     engine, rows = on_ctranslate2(checkpoint, scratch, "float32"), tokenizer(prompts).input_ids

@@ -3,15 +3,19 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DynamicCache
 
 import tenor
 from tenor import TenorError
-from tenor.methods.baselines.attribute_alignment import Alignment
+from tenor.engine.kv_cache import tensors_of
 from tenor.methods.baselines.conditioned import label_codes
+from tenor.methods.baselines.prefixes import LabelPrefixes
 from tenor.methods.common.guiders import restore_guider
 from tests import tiny
 from tests.tiny import END, own_log_probs, steered_log_probs
+
+
+def plain(control):
+    return control.with_options(disentangle="off", fade="off")
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
@@ -32,33 +36,44 @@ def test_dapt_adds_to_a_hidden_steer_and_does_not_undo_it():
 
 
 @pytest.mark.parametrize("prompt", [[3, 4], [END, 3, 4]])
-def test_a_control_code_is_the_tuned_model_after_the_label(prompt, tokenizer):
+def test_a_control_code_is_the_tuned_model_after_the_labels_prefix(prompt):
     model, control = tiny.trained("control-code", "llama")
-    found, tokens = steered_log_probs(model, control.toward("letters"), prompt, 3)
+    found, tokens = steered_log_probs(model, plain(control).toward("letters"), prompt, 3)
     tuned = restore_guider(model, control._options, control._weights, "coded")
-    expected = own_log_probs(tuned, [END, *tokenizer.encode("letters:\n"), *tokens[-5:]])
+    expected = own_log_probs(tuned, tokens[-5:], past_key_values=tiny.prefix_of(control, 1))
+    assert_close(found, expected[1:-1], atol=1e-4, rtol=0)
+
+
+def test_without_attention_a_control_code_is_the_labels_name_alone(tokenizer):
+    model, control = tiny.trained("control-code", "mamba")
+    found, tokens = steered_log_probs(model, plain(control).toward("letters"), [3, 4], 3)
+    tuned = restore_guider(model, control._options, control._weights, "coded")
+    expected = own_log_probs(tuned, [END, *tokenizer.encode("letters:\n"), *tokens])
     assert_close(found, expected[-4:-1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2"])
-def test_attribute_alignment_is_the_frozen_model_attending_to_the_prefix(architecture):
+def test_plain_attribute_alignment_is_the_frozen_model_attending_to_the_prefix(architecture):
     model, control = tiny.trained("attribute-alignment", architecture)
-    found, tokens = steered_log_probs(model, control.toward("letters"), [3, 4], 8)
-    cache = DynamicCache()
-    for layer in range(2):
-        cache.update(*(control._weights[f"prefix.{2 * layer + kind}"][1:] for kind in range(2)), layer)
-    assert_close(found, own_log_probs(model, tokens, past_key_values=cache)[1:-1], atol=1e-4, rtol=0)
+    found, tokens = steered_log_probs(model, plain(control).toward("letters"), [3, 4], 8)
+    expected = own_log_probs(model, tokens, past_key_values=tiny.prefix_of(control, 1))
+    assert_close(found, expected[1:-1], atol=1e-4, rtol=0)
 
 
-def test_the_alignment_starts_as_the_identity_and_maps_each_token_by_itself():
-    torch.manual_seed(0)
-    own = [torch.randn(2, 3, 4, width) for width in (5, 6)]
-    alignment = Alignment(own, 7)
-    assert_close(alignment(own), own)
-    torch.nn.init.normal_(alignment.layers[0][2].weight)
-    token = torch.cat([own[0][1, :, 2], own[1][1, :, 2]], 1)
-    expected = token + alignment.layers[0](token.flatten()).view(3, 11)
-    assert_close(torch.cat([states[1, :, 2] for states in alignment(own)], 1), expected)
+def test_disentangling_adds_only_what_the_labels_do_not_share():
+    model, control = tiny.trained("attribute-alignment")
+    found, tokens = steered_log_probs(
+        model, control.with_options(disentangle=3, fade="off").toward("letters", 0.5), [3, 4], 4
+    )
+    digits, letters = (own_log_probs(model, tokens, past_key_values=tiny.prefix_of(control, own)) for own in (0, 1))
+    expected = own_log_probs(model, tokens) + 3 * 0.5 * (letters - (digits + letters) / 2)
+    assert_close(found, expected[1:-1].log_softmax(1), atol=1e-4, rtol=0)
+
+
+def test_prefixes_start_as_the_codes_own_keys_and_values(model, tokenizer):
+    codes = label_codes(tokenizer, ["toxic", "nontoxic"])
+    own = tensors_of(model(codes.flip(0), use_cache=True).past_key_values)
+    assert_close(LabelPrefixes(model, codes)(torch.tensor([1, 0])), own)
 
 
 @pytest.mark.parametrize("method", ["control-code", "gedi", "attribute-alignment"])

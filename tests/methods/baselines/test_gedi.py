@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tenor.engine.kv_cache import prefix_inputs, tensors_of
 from tenor.methods.baselines.gedi import hybrid_loss, passes_filter
 from tenor.methods.common.guiders import restore_guider
 from tests import tiny
@@ -17,8 +18,14 @@ def test_the_scores_follow_bayes_rule_with_length_normalisation(architecture):
     found, tokens = steered_log_probs(model, steer, [3, 4, 5], 3)
     weights, so_far = control._weights, tokens[:-1]
     tuned, joint = restore_guider(model, control._options, weights, "coded"), []
-    for code, bias in zip(weights["codes"].tolist(), weights["bias"], strict=True):
-        log_probs = own_log_probs(tuned, code + so_far)[len(code) - 1 :]
+    for label, (code, bias) in enumerate(zip(weights["codes"].tolist(), weights["bias"], strict=True)):
+        # The code's last token is read as itself, and attends to its own keys and values from the prefix.
+        after_code = own_log_probs(
+            tuned, code, **prefix_inputs(tuned, tensors_of(tiny.prefix_of(control, label)), torch.ones(1, len(code)))
+        )[-1:]
+        log_probs = torch.cat(
+            [after_code, own_log_probs(tuned, so_far, past_key_values=tiny.prefix_of(control, label))]
+        )
         log_likelihood = sum(log_probs[place, token] for place, token in enumerate(so_far)) + log_probs[-1]
         joint.append(bias.exp() * (log_likelihood * weights["scale"] / (len(so_far) + 1)).exp())
     expected = own_log_probs(model, so_far)[-1].exp() * (joint[1] / sum(joint)) ** 3

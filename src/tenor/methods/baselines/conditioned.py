@@ -110,23 +110,34 @@ class ConditionedRunner:
 
 
 class Blend(LogitsIntervention):
-    """Σ sᵢ(log Pᵢ − log P): at strength 1 the label's model speaks alone, and past 1 its difference is amplified."""
+    """Σ sᵢ(log Pᵢ − log P): at strength 1 the label's model speaks alone, and past 1 its difference is amplified.
 
-    def __init__(self, by_label: Sequence[Conditioned]) -> None:
-        self.by_label = by_label
-        # A row runs a model only for the labels that it is steered toward, which is usually one.
-        self.helpers, self.extra_positions = [by_label[0].model], len(by_label[0].code)
+    Args:
+        contrast: If given, the shift is this times Σ sᵢ(log Pᵢ − the mean of all the labels' log Pⱼ). That leaves out
+            what the labels' models share, which is the subject and style of the training file.
+    """
+
+    def __init__(self, by_label: Sequence[Conditioned], contrast: float | None = None) -> None:
+        self.by_label, self._contrast = by_label, contrast
+        # With no contrast, a row runs a model only for the labels that it is steered toward, which is usually one.
+        self.helpers = [each.model for each in (by_label if contrast else by_label[:1])]
+        self.extra_positions = len(by_label[0].code)
 
     def start(self, strengths: Tensor) -> LogitsState:
-        return _BlendState(self, strengths)
+        uses = torch.ones_like(strengths, dtype=torch.bool) if self._contrast else strengths > 0
+        return _BlendState(self, uses)
+
+    def weights(self, strengths: Tensor) -> Tensor:
+        """The weight [rows, labels] of each log Pᵢ − log P."""
+        return self._contrast * (strengths - strengths.mean(1, keepdim=True)) if self._contrast else strengths
 
 
 class _BlendState(LogitsState):
-    def __init__(self, blend: Blend, strengths: Tensor) -> None:
+    def __init__(self, blend: Blend, uses: Tensor) -> None:
         self._blend = blend
         self._runners = {
-            label: ConditionedRunner(blend.by_label[label], by_row > 0)
-            for label, by_row in enumerate(strengths.T)
+            label: ConditionedRunner(blend.by_label[label], by_row)
+            for label, by_row in enumerate(uses.T)
             if by_row.any()
         }
 
@@ -135,12 +146,11 @@ class _BlendState(LogitsState):
             runner.prefill(tokens, mask, length)
 
     def shift(self, step: Step) -> Tensor:
-        shift = torch.zeros_like(step.log_probs)
+        shift, weights = torch.zeros_like(step.log_probs), self._blend.weights(step.strengths[self._blend])
         for label, runner in self._runners.items():
             if len(rows := runner.rows):
                 difference = runner.head.difference(runner.forward(step)[:, -1], step.hidden[rows])
-                strengths = step.strengths[self._blend][rows, label, None]
-                shift[rows] += difference.to(shift.device).mul_(strengths.to(shift.device))
+                shift[rows] += difference.to(shift.device).mul_(weights[rows, label, None].to(shift.device))
         return shift
 
     def select(self, rows: Tensor) -> None:

@@ -40,7 +40,7 @@ def expert_weights(strengths: Tensor) -> Tensor:
 
 
 def ensemble_shift(expert_logits: list[Tensor], weights: Tensor, alpha: float) -> Tensor:
-    """α(z⁺ − z⁻) of Equation 2, from each expert's logits [rows, vocabulary] and `weights` [rows, experts]."""
+    """α(z⁺ − z⁻), from each expert's logits [rows, vocabulary] and `weights` [rows, experts]."""
     shift = torch.zeros_like(expert_logits[0])
     for logits, weight in zip(expert_logits, weights.T, strict=True):
         shift.addcmul_(logits, alpha * weight[:, None])

@@ -15,6 +15,7 @@ from tenor.control.options import CorpusOptions, Number, generation_option
 from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step, Strengths
 from tenor.methods.baselines.conditioned import Blend, Conditioned, ConditionedRunner, coded, label_codes
 from tenor.methods.baselines.control_code import coded_weights, restore_coded
+from tenor.methods.baselines.prefixes import LEARNING_RATE, LabelPrefixes
 from tenor.methods.common.calibration import Calibrated, calibrate_intervention, calibrated_field, measured_value
 from tenor.methods.common.guiders import GuiderOptions, TokenLosses, resolve_auto, restore_guider, train_guider
 from tenor.methods.common.train_loop import train_loop_over_labels
@@ -24,13 +25,12 @@ from tenor.runtime.optimiser import Optimiser
 from tenor.runtime.progress import progress
 
 _PAPERS_OMEGA = 30.0
-_CALIBRATION_RATE = 1e-2
 # The filter's mass is summed over this many of the likeliest tokens. Sorting them all would cost more than the models.
 _FILTERED_TOKENS = 2048
 
 
 def log_posterior(mean_log_likelihood: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    """Equation 5: log P(c | x₁:ₜ), where P(c | x₁:ₜ) ∝ e^b꜀ · P(x₁:ₜ | c)^(α/t). The labels are the first dimension."""
+    """log P(c | x₁:ₜ), where P(c | x₁:ₜ) ∝ e^b꜀ · P(x₁:ₜ | c)^(α/t). The labels are the first dimension."""
     return torch.addcmul(bias, scale, mean_log_likelihood).log_softmax(0)
 
 
@@ -40,9 +40,9 @@ def hybrid_loss(losses: Tensor, log_posteriors: Tensor, weight: float) -> Tensor
 
 
 def passes_filter(weighted: Tensor, judged: Tensor, rho: float, tau: float) -> Tensor:
-    """Equation 7: the best-`judged` tokens that hold ρ of the `weighted` distribution, and any judged above τ.
+    """The filter: the best-`judged` tokens that hold ρ of the `weighted` distribution, and any judged above τ.
 
-    Both are [rows, vocabulary]: the scores of Equation 6, and the wanted label's log-posterior.
+    Both are [rows, vocabulary]: the scores after weighting by the posterior, and the wanted label's log-posterior.
     """
     likeliest = weighted.topk(min(_FILTERED_TOKENS, weighted.shape[1]), sorted=False)
     ranked, order = judged.gather(1, likeliest.indices).sort(1, descending=True)
@@ -99,23 +99,23 @@ def _train_conditional(job: TrainingJob[GeDiOptions], options: GeDiOptions) -> d
         label_codes(job.tokenizer, list(job.texts)),
         tunable_twin(job.model, options.guider, options.lora_rank),
     )
-    losses = TokenLosses(tuned, job.texts, options.guider_vocabulary)
+    prefixes, losses = LabelPrefixes(job.model, codes), TokenLosses(tuned, job.texts, options.guider_vocabulary)
     log_scale, bias = (nn.Parameter(torch.zeros(size, device=job.model.device)) for size in ((), len(codes)))
 
     def loss(batch: list[Encoded], labels: Tensor) -> Tensor:
         pairs = torch.stack([labels, (labels + torch.randint_like(labels, 1, len(codes))) % len(codes)])
         texts = coded(2 * batch, codes[pairs.flatten()], tuned)
-        by_text = losses(texts).to(bias.device).split([len(text.text) for text in texts])
+        by_text = losses(texts, prefixes(pairs.flatten())).to(bias.device).split([len(text.text) for text in texts])
         mean_losses = torch.stack([of_text.mean() for of_text in by_text]).view(2, -1)
         posterior = log_posterior(-mean_losses, log_scale.exp(), bias[pairs])
         return hybrid_loss(mean_losses[0], posterior[0], options.lambda_)
 
     def optimiser_for(steps: int) -> Optimiser:
-        rate = float(options.guider_learning_rate)
-        return Optimiser(trainable_weights(tuned).values(), rate, steps, [log_scale, bias], _CALIBRATION_RATE)
+        rate, fresh = float(options.guider_learning_rate), [log_scale, bias, *prefixes.parameters()]
+        return Optimiser(trainable_weights(tuned).values(), rate, steps, fresh, LEARNING_RATE)
 
     train_loop_over_labels("Training the conditional model", job.texts, options.guider_epochs, optimiser_for, loss)
-    return coded_weights(tuned, codes) | {"scale": log_scale.detach().exp().cpu(), "bias": bias.detach().cpu()}
+    return coded_weights(tuned, prefixes) | {"scale": log_scale.detach().exp().cpu(), "bias": bias.detach().cpu()}
 
 
 class _Guide(LogitsIntervention):
@@ -149,7 +149,7 @@ class _GuideState(LogitsState):
                 helper.prefill(tokens, mask, length)
 
     def shift(self, step: Step) -> Tensor:
-        """Equation 6: log P(x | x<ₜ) + ω·log P(c | x, x<ₜ), and then the filter."""
+        """log P(x | x<ₜ) + ω·log P(c | x, x<ₜ), and then the filter."""
         guide, options, device = self._intervention, self._intervention.options, step.log_probs.device
         posterior = log_posterior(self._mean_log_likelihoods(step), guide.scale.to(device), guide.bias.to(device))
         strengths = step.strengths[guide].to(device)

@@ -63,7 +63,7 @@ def _bags(labels: list[str], spelled: list[dict[str, list[int]]]) -> dict[str, T
 
 
 def _train_classifier(job: TrainingJob[PplmOptions]) -> dict[str, Tensor]:
-    """Equation 5: one linear layer on the mean of the frozen model's states so far."""
+    """One linear layer on the mean of the frozen model's states so far."""
     standardise, backbone = measure_standardiser(job.model, job.texts), Backbone(job.model)
     means: dict[int, Tensor] = {}
     with torch.no_grad(), progress("Reading the texts", token_count(job.texts)) as advance:
