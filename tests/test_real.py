@@ -95,15 +95,27 @@ def test_samples_are_the_same_at_any_batch_size(gpt2, demo_control):
     assert together == apart
 
 
-@pytest.mark.exhaustive
-def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_positive):
-    data = {
-        label: (files("tenor") / f"demo_data/{label}.txt").read_text("utf-8").splitlines()[:140]
+def demo_sentences(most):
+    return {
+        label: (files("tenor") / f"demo_data/{label}.txt").read_text("utf-8").splitlines()[:most]
         for label in ("negative", "positive")
     }
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["gedi", "control-code", "attribute-alignment"])
+def test_a_coded_baseline_heeds_labels_whose_names_say_nothing(method, gpt2, share_positive):
+    data = dict(zip(("code a", "code b"), demo_sentences(200).values(), strict=True))
+    with tiny.unchecked():
+        control = tenor.train(data, model=gpt2[0], method=method, options={"check_samples": 0})
+    assert share_positive(control.toward("code b")) > share_positive(control.toward("code a")) + 0.4
+
+
+@pytest.mark.exhaustive
+def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_positive):
     options = {"steps": 80, "revisions": 0, "check_samples": 0}
     with tiny.unchecked():
-        control = tenor.train(data, model=gpt2[0], method="grace", options=options)
+        control = tenor.train(demo_sentences(140), model=gpt2[0], method="grace", options=options)
     top_10 = {"top_k": 10, "top_p": 1.0, "repetition_penalty": 1.0}
     toward, away = (share_positive(control.toward("positive", sign), n=6, **top_10) for sign in (1, -1))
     assert toward > away + 0.5
@@ -111,10 +123,10 @@ def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_po
 
 def test_a_baseline_turns_sentiment_from_lists_of_words(gpt2, share_positive):
     words = {"positive": ["great, wonderful, excellent, beautiful"], "negative": ["awful, terrible, worst, horrible"]}
-    control = tenor.train(
-        words, model=gpt2[0], method="pplm", options={"words": "data", "step_size": 0.2, "iterations": 1}
-    )
+    control = tenor.train(words, model=gpt2[0], method="pplm", options={"words": "data"})
+    # Four words a label need more than strength 1, as docs/baselines.md says.
     toward, away = (
-        share_positive(control.toward("positive", sign), n=3, max_new_tokens=10, min_new_tokens=10) for sign in (1, -1)
+        share_positive(control.toward("positive", strength), n=6, max_new_tokens=10, min_new_tokens=10)
+        for strength in (3, -3)
     )
-    assert toward > away + 0.25
+    assert toward > away + 0.4
