@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Cache, PreTrainedTokenizerFast
 
 import tenor
 from tenor.control.manifest import Checks
@@ -190,6 +190,12 @@ def data_for(method, labels=("digits", "letters")):
 
 def tuning(method, kind):
     return {name: kind for name in ("guider", "discriminator") if name in find_method(method).options.names()}
+
+
+def returns_a_cache(any_model):
+    """Early releases of transformers 5 give hybrids no `Cache`, and Tenor then reads the whole text at each step."""
+    output = any_model(torch.zeros(1, 1, dtype=torch.long), use_cache=True)
+    return any(isinstance(value, Cache) for value in output.values())
 
 
 def prefix_of(control, label):

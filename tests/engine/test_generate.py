@@ -51,6 +51,8 @@ def test_a_model_that_states_no_context_has_a_stated_limit(tokenizer):
 
 @pytest.mark.parametrize("architecture", [*tiny.HYBRIDS, "mamba"])
 def test_a_recurrent_state_counts_toward_a_batchs_memory(architecture):
+    if architecture in tiny.HYBRIDS and not tiny.returns_a_cache(tiny.model(architecture)):
+        pytest.skip("this release of transformers keeps no state for it")
     hybrid, plain = (Footprint.of(tiny.model(each), BoundSteer()).fixed for each in (architecture, "llama"))
     assert hybrid - plain == state_bytes(tiny.model(architecture)) > 0
 

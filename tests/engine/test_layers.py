@@ -31,7 +31,8 @@ def test_rows_of_different_steers_in_one_batch_are_each_what_peft_gives(architec
 
     observe_texts("", model, zip(texts, steers, strict=True), keep)
     # Where caches cannot be joined, the unsteered row is a batch of its own.
-    assert (len(texts) - (not reads_in_chunks(model)), 1) in shapes
+    together = len(texts) - (not reads_in_chunks(model))
+    assert any(rows == together and (read == 1 or not tiny.returns_a_cache(model)) for rows, read in list(shapes))
     base, steered = torch.stack([torch.stack(steps, 1) for steps in seen], 1)
     for row, (text, strengths) in enumerate(zip(texts, STRENGTHS, strict=True)):
         tokens, places = text.context + text.text, slice(len(text.context) - 1, -1)
