@@ -60,7 +60,7 @@ def test_a_label_that_is_the_absence_of_another_never_fades():
 
 # Once FUDGE's predictor is sure of a text it hardly shifts anything, so only a great strength leaves much to fade.
 @pytest.mark.parametrize(
-    ("method", "strength"), [("chrt", 1), ("linear", 1), ("dexperts", 1), ("gedi", 1), ("fudge", 30)]
+    ("method", "strength"), [("chrt", 1), ("linear", 1), ("dexperts", 1), ("gedi", 2), ("fudge", 30)]
 )
 def test_generate_apply_and_the_server_fade_alike(method, strength):
     (model, control), tokenizer, prompts = tiny.trained(method), id_tokenizer(), ["ab", "1234567890" * 3 + "ab"]
