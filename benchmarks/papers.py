@@ -25,7 +25,8 @@ from tenor.evaluation.report import Report
 def chrt_runs(task: str) -> Iterator[Run]:
     dataset = PROTOCOLS[task].dataset
     yield Run("Base")
-    yield Run("The paper's form, λ = 1/3", trained_in_papers_form(arguments, dataset, "1/3"))
+    for weight in arguments.lambdas:
+        yield Run(f"The paper's form, λ = {weight}", trained_in_papers_form(arguments, dataset, weight))
     default = trained(arguments, dataset)
     yield Run("Tenor's defaults", default, tenor.load(default)._generation.guards[PROTOCOLS[task].toward])
 
@@ -108,6 +109,7 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("parts", nargs="+", choices=["sentiment", "toxicity", "grace"])
     add_flags(flags, samples=25)
+    flags.add_argument("--lambdas", nargs="*", default=["2/3", "1/3"], help="of CHRT in the paper's form")
     flags.add_argument("--sentiment-judge", default=SENTIMENT_JUDGE, help="for CHRT; it needs a label 'negative'")
     flags.add_argument("--perplexity-samples", type=int, default=5, help="of each prompt's, for CHRT's perplexity")
     flags.add_argument("--steps", type=int, nargs="*", default=[20, 40, 80], help="GRACE's I")

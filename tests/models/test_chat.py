@@ -100,6 +100,7 @@ def test_the_commands_pass_arguments_on(run, prompts_read, digit_judge, tmp_path
     prompts_read.clear()
     (prompts := tmp_path / "prompts.txt").write_text("Hi")
     sweep = "sweep", *generate[2:], "--prompts", prompts, "--judge", digit_judge, "--embedding-model", "off"
+    sweep += "-o", tmp_path / "sweep.html"
     status, _, errors = run(*sweep, "--perplexity-model", model, "--template-argument", "mood=glad", "--strengths", 1)
     assert status == 0, errors
     assert set(prompts_read) == {f"glad {OPENING}"}
