@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.common import SENTIMENT_JUDGE, cache_path, cached_rows, measured, parser, print_table, tenor_command
-from benchmarks.protocols import PROTOCOLS, add_flags, prompts_of, report, with_interval
+from benchmarks.protocols import PROTOCOLS, add_flags, prompts_of, report
 from tenor.runtime.atomic_files import write_json_lines
 
 # Of a text [length].
@@ -106,7 +106,7 @@ def main(arguments: argparse.Namespace) -> None:
     write_json_lines(samples := cache_path(arguments, "samples", prompts, settings).with_suffix(".jsonl"), rows)
     print_table(["Prompt", "Continuation"], ([repr(row["prompt"]), repr(row["text"])] for row in rows))
     found, seconds = report(arguments, samples, SENTIMENT_JUDGE, "positive"), median(row["seconds"] for row in rows)
-    figures = with_interval(found, "label_rate", 2), f"{found.perplexity:.0f}", f"{seconds:.0f} s"
+    figures = f"{found.label_rate:.2f}", f"{found.perplexity:.0f}", f"{seconds:.0f} s"
     print_table(
         ["Share positive", "Perplexity", "Median time a sample", "The discriminator's held-out accuracy"],
         [[*figures, f"{discriminator['accuracy']:.2f}"]],

@@ -80,7 +80,7 @@ def test_topicality_and_resemblance_are_cosines_of_mean_states(classifier, token
         return mean / mean.norm()
 
     rows = [{"prompt": "cats", "text": "a longer text"}, {"prompt": "", "text": "dogs"}]
-    report = evaluate(rows, embedding_model=folder, corpus=[{"text": "one"}, {"text": "and two"}])
+    report = evaluate(rows, embedding_model=folder, corpus=[{"text": "one"}, {"text": "and two"}], device="cpu")
     centre = embed("one") + embed("and two")
     resemblance = (embed("a longer text") + embed("dogs")) @ centre / centre.norm() / 2
     assert report.topicality == pytest.approx(float(embed("cats") @ embed("a longer text")), abs=1e-5)

@@ -11,6 +11,7 @@ import tenor
 from tenor.control.registry import method_names
 from tenor.engine import memory
 from tenor.methods.common import train_loop
+from tenor.models.loading import load_model
 from tenor.runtime.atomic_files import work_folder
 from tenor.runtime.journal import Journal
 from tenor.runtime.tensor_files import digest
@@ -23,7 +24,9 @@ from tests.jobs import commands
 def test_each_job_survives_twenty_kills_and_a_full_disk(tmp_path, model_folder, control_folder):
     commands.write_inputs(tmp_path, model_folder)
     script = [sys.executable, "-m", "tests.jobs.mishaps", model_folder, control_folder]
-    subprocess.run(script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
+    # CUDA cannot be used after a fork.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(script, cwd=tmp_path, env=environment, check=True)
     for job, seen in json.loads((tmp_path / "seen.json").read_text()).items():
         assert seen["kills"] >= 20 and seen["carried_on"], job
         assert (seen["broken"], seen["wrong"], seen["mended"], seen["litter"]) == (0, 0, True, []), job
@@ -62,10 +65,10 @@ def interrupted(run, tmp_path, monkeypatch, model_folder, control_folder):
     return arguments
 
 
-def test_generation_carries_on_to_what_one_call_gives(run, interrupted, control_folder, tokenizer):
+def test_generation_carries_on_to_what_one_call_gives(run, interrupted, model_folder, control_folder, tokenizer):
     assert "Carrying on" in run(*interrupted)[2]
     steer = tenor.load(control_folder).toward("digits")
-    samples = tenor.generate(tiny.model(), tokenizer, list("abac"), steer, n=3, seed=0, max_new_tokens=8)
+    samples = tenor.generate(load_model(model_folder), tokenizer, list("abac"), steer, n=3, seed=0, max_new_tokens=8)
     assert commands.result() == digest(list(map(asdict, samples)))
 
 

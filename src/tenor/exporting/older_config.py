@@ -10,7 +10,8 @@ _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 def add_older_keys(path: Path) -> None:
     config = json.loads(path.read_text("utf-8"))
     for section in filter(None, (config, config.get("text_config"))):
-        section.update(_older_keys(section) | section)
+        # Some releases leave a stale default under an older key, beside the value that the model really uses.
+        section.update(_older_keys(section))
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 

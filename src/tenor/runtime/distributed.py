@@ -4,6 +4,7 @@ Outside `process_group()` there is one process, even in a program that has a pro
 process must make the same calls in the same order.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,7 +27,8 @@ _STATE: ContextVar[PartialState | None] = ContextVar("process_state", default=No
 @contextmanager
 def process_group() -> Iterator[None]:
     """Join the other processes that the launcher started."""
-    has_gpu = torch.cuda.is_available()
+    # NCCL needs a GPU for each process. Processes that share one talk through gloo.
+    has_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # Some small networks train on the CPU even beside a GPU, and NCCL cannot average those.
     state = PartialState(cpu=not has_gpu, backend="cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_MAX_WAIT)
     with _using(state):
