@@ -44,8 +44,9 @@ def _thin_product(inputs: Tensor, weight: Tensor, rows: int) -> Tensor:
     if rows == 1 and (outputs >= _MIN_HEAD_OUTPUTS or not weight.is_contiguous()):
         return _product(inputs.reshape(rows, size), weight, None)
     if outputs >= _MIN_HEAD_OUTPUTS:
-        # oneDNN repacks its second operand on every call, so the small one goes there.
-        return _product(weight, inputs.reshape(rows, size), None).T.contiguous()
+        # oneDNN repacks its second operand on every call, so the small one goes there. With gaps between its
+        # rows, as in a batch's last positions, it would take a kernel that is far slower.
+        return _product(weight, inputs.reshape(rows, size).contiguous(), None).T.contiguous()
     threads = math.gcd(outputs, torch.get_num_threads())
     slices = weight.view(threads, -1, size)
     if weight.is_contiguous():
