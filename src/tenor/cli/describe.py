@@ -57,7 +57,9 @@ def inspect(
 
 def _is_data(path: Path) -> bool:
     if path.is_dir():
-        return not (path / MANIFEST).exists() and any(item.is_dir() or item.suffix == ".txt" for item in path.iterdir())
+        # Weights with no manifest are a broken control, or a model.
+        is_control = (path / MANIFEST).exists() or any(path.glob("*.safetensors"))
+        return not is_control and any(item.is_dir() or is_named_like_data(item) for item in path.iterdir())
     return path.name != MANIFEST and (path.exists() or is_named_like_data(path))
 
 

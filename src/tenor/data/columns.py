@@ -7,6 +7,8 @@ from functools import lru_cache
 
 from tenor.runtime.errors import TenorError, listed
 
+_LONGEST_NAME = 1000
+
 
 @dataclass(frozen=True)
 class Role:
@@ -20,15 +22,28 @@ class Role:
 
     def matches(self, column: object) -> bool:
         wanted = (self.chosen,) if self.chosen is not None else (self.name, *self.others)
-        return isinstance(column, str) and plain_name(column) in map(plain_name, wanted)
+        if not isinstance(column, str) or len(column) > _LONGEST_NAME:
+            return False
+        # The questions of a Label Studio export are called whatever their author chose.
+        is_answer = wanted[0] == "label" and self.chosen is None and column.startswith("annotations.")
+        return (
+            is_answer
+            or plain_name(column.removeprefix("annotations.")) in _plain_names(wanted)
+            or column == self.chosen
+        )
+
+    def is_own_name(self, column: object) -> bool:
+        return self.matches(column) and (self.chosen is not None or plain_name(str(column)) == self.name)
 
     def find(self, columns: Sequence[str], source: str) -> str | None:
         """The one column in this role, or None if there is none and the user named none."""
         found = [column for column in columns if self.matches(column)]
         exact = [column for column in found if column == self.chosen]
-        found = exact or [column for column in found if plain_name(column) == self.name] or found
+        # What annotators answered wins over a label that came with the task.
+        answers = [column for column in found if column.startswith("annotations.")]
+        found = exact or answers or [column for column in found if plain_name(column) == self.name] or found
         if len(found) > 1:
-            mend = self._mend() if len(set(found)) > 1 else "Rename one."
+            mend = self.mend() if len(set(found)) > 1 else "Rename one."
             raise TenorError(f"{source} has more than one {self.name} column: {listed(found)}. {mend}")
         if not found and self.chosen is not None:
             raise TenorError(f"{source} has no column {self.chosen!r}. Its columns are: {listed(columns)}.")
@@ -38,12 +53,12 @@ class Role:
         column = self.find(columns, source)
         if column is None:
             raise TenorError(
-                f"{source} has no {self.name} column. Its columns are: {listed(columns)}. {self._mend()} "
+                f"{source} has no {self.name} column. Its columns are: {listed(columns)}. {self.mend()} "
                 "If those are not names, add a header row."
             )
         return column
 
-    def _mend(self) -> str:
+    def mend(self) -> str:
         if self.has_flag:
             return f"Name the right one with --{self.name}-column ({self.name}_column in Python)."
         return f"Call the right one {self.name!r}."
@@ -52,6 +67,11 @@ class Role:
 @lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", " ", column).strip().lower()
+
+
+@lru_cache(maxsize=1024)
+def _plain_names(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(map(plain_name, names))
 
 
 RESPONSE_NAMES = ("response", "completion", "continuation", "answer", "reply", "output")
@@ -64,7 +84,7 @@ TEXT_NAMES = (
 )
 LABEL_NAMES = (
     *("labels", "label text", "label name", "class", "category", "sentiment", "topic", "emotion", "tone", "style"),
-    *("target", "tag", "polarity", "intent", "attribute", "rating", "stars"),
+    *("target", "tag", "polarity", "intent", "attribute", "rating", "stars", "label.responses"),
 )
 PROMPT_NAMES = ("prompts", "instruction", "question", "input", "query", "request")
 # The columns of a row that holds both sides. Each side's first name is its label.

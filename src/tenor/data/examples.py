@@ -54,7 +54,7 @@ def read_examples(
         layouts.append(layout := labelled_layout(table, *roles))
         if layout.columns != {"label": "label", "text": "text"}:
             logger.info(f"{table.source}: {layout}.")
-        rows = ((f"{table.source}, {place}", row) for place, row in table.rows)
+        rows = layout.rows(table, roles)
         for where, label, example in ((at, *each) for at, row in rows for each in layout.examples(row, at, table)):
             if lacking := "text" if not example.text else "label" if not label else None:
                 skipped[lacking] += 1
@@ -118,8 +118,8 @@ def read_corpus(
     for table in open_tables(data, [either], encoding):
         role = usual if or_usual and not any(map(named.matches, table.columns)) else named
         layout = Layout(table.source, "Texts", {"text": role.require(table.columns, table.source)})
-        for place, row in table.rows:
-            yield from (each.text for _, each in layout.examples(row, f"{table.source}, {place}", table) if each.text)
+        for where, row in layout.rows(table, [role]):
+            yield from (each.text for _, each in layout.examples(row, where, table) if each.text)
 
 
 def read_prompts(data: Any, encoding: str | None = None) -> list[Prompt]:
@@ -147,8 +147,8 @@ def read_prompt_rows(data: Any, encoding: str | None = None) -> Iterator[tuple[P
     any_role = Role("prompt", (*PROMPT_NAMES, *MESSAGES_NAMES, "text"), has_flag=False)
     for table in open_tables(data, [any_role], encoding):
         layout, skipped, answered = prompts_layout(table, Role("prompt", PROMPT_NAMES, has_flag=False)), 0, 0
-        for place, row in table.rows:
-            prompt = layout.prompt(row, f"{table.source}, {place}")
+        for where, row in layout.rows(table, [any_role]):
+            prompt = "" if layout.has_error(row, where) else layout.prompt(row, where)
             while prompt and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
                 prompt, answered = prompt[:-1], answered + 1
             if prompt or row.get(layout.columns["prompt"]) == "":

@@ -3,15 +3,18 @@
 import csv
 import re
 import warnings
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import chain, islice
 from typing import Any
 
 from tenor.data.columns import Role
-from tenor.data.table import DataFile, Row, Table, is_blank
-from tenor.runtime.errors import TenorError, listed
+from tenor.data.files import MAX_CELL, DataFile, too_long
+from tenor.data.sheets import Sheet, SparseRow, visible_sheets
+from tenor.data.table import SPLITS, Row, Table, is_blank
+from tenor.runtime.errors import TenorError, first_line, listed, shortened, warn
 from tenor.runtime.logging import logger
 
 NumberedCells = tuple[int, Sequence[Any]]
@@ -19,11 +22,10 @@ NumberedCells = tuple[int, Sequence[Any]]
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _ROWS_BEFORE_HEADER = 50
-_MAX_CHARACTERS_A_CELL = 10_000_000
 
 
 def read_delimited(file: DataFile, roles: Sequence[Role]) -> Table:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CHARACTERS_A_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     separators = "\t" + _SEPARATORS if file.kind == ".tsv" else _SEPARATORS
     scores = {candidate: _header(_opening(file, candidate), roles)[0] for candidate in separators}
     separator = max(scores, key=scores.__getitem__)
@@ -34,42 +36,59 @@ def read_delimited(file: DataFile, roles: Sequence[Role]) -> Table:
     return _table(str(file), _cells(file, separator, quoted), roles, separator)
 
 
-def read_workbook(file: DataFile, roles: Sequence[Role]) -> Table:
-    """The visible sheet with the best header. Of the others, only the first rows are read."""
+def read_workbook(file: DataFile, roles: Sequence[Role]) -> Iterator[Table]:
+    """Each visible sheet whose header names as many roles as any does. Of the others, only the first rows are read."""
     with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
         try:
-            sheets = {name: enumerate(rows, start=1) for name, rows in _visible_sheets(file, stack)}
-            openings = {name: list(islice(rows, _ROWS_BEFORE_HEADER)) for name, rows in sheets.items()}
-            named = {name: _header(rows, roles)[0] for name, rows in openings.items()}
-            best = max(named, key=lambda name: (named[name][0], named[name][1] > 0))
-            rows = [row for row in chain(openings[best], sheets[best]) if not all(map(is_blank, row[1]))]
+            scored = [(_score(sheet, roles), sheet) for sheet in visible_sheets(file, stack)]
+            best = max(score for score, _ in scored)
+            alike = [sheet for score, sheet in scored if score == best][: None if best[0] else 1]
+            held_out = SPLITS - {"train"} if any(sheet.name.lower() == "train" for sheet in alike) else set()
+            read = [(sheet, _merged_rows(sheet)) for sheet in alike if sheet.name.lower() not in held_out]
+        except (TenorError, MemoryError):
+            raise
         # A damaged workbook surfaces as an error of the zip, XML or workbook library, whichever met it first.
         except Exception as error:
             raise TenorError(
-                f"{file} cannot be read as a workbook ({error}). Save it again as .xlsx or .csv."
+                f"{file} cannot be read as a workbook ({first_line(error)}). Save it again as .xlsx or .csv."
             ) from error
-    if alike := [name for name in named if name != best and named[name][0] == named[best][0] > 0]:
-        logger.info(
-            f"Read sheet {best!r} of {file} and not {listed(alike)}. To use those too, save each as its own file."
-        )
-    return _table(str(file), iter(rows), roles, None)
+    if len(scored) > 1:
+        logger.info(f"Reading {listed(sheet.name for sheet, _ in read)} of the {len(scored)} sheets in {file}.")
+    for sheet, rows in read:
+        source = f"{file}, sheet {sheet.name!r}" if len(read) > 1 else str(file)
+        visible = [row for row in rows if row[0] not in sheet.hidden_rows]
+        used = {column for _, cells in rows[:_ROWS_BEFORE_HEADER] + visible[:_ROWS_BEFORE_HEADER] for column in cells}
+        hidden = {"rows": len(rows) - len(visible), "columns": len(used & sheet.hidden_columns)}
+        if any(hidden.values()):
+            counts = " and ".join(f"{count:,} of the {what}" for what, count in hidden.items() if count)
+            warn(f"Left out {counts} of {source}, as hidden or filtered out. To use them, show them and save it.")
+        yield _table(source, _dense(visible, used - sheet.hidden_columns), roles, None)
 
 
-def _visible_sheets(file: DataFile, stack: ExitStack) -> Iterator[tuple[str, Iterable[Sequence[Any]]]]:
-    import openpyxl
-    from python_calamine import CalamineWorkbook, SheetVisibleEnum
+def _score(sheet: Sheet, roles: Sequence[Role]) -> tuple[int, bool]:
+    """How many roles the sheet's header names, and whether it has any cells."""
+    filled = (row for row in sheet.rows if row[1])
+    opening = list(islice(filled, _ROWS_BEFORE_HEADER))
+    sheet.rows = chain(opening, filled)
+    named, width = _header([(line, list(cells.values())) for line, cells in opening], roles)[0]
+    return named, width > 0
 
-    if file.kind in (".xls", ".ods"):
-        book = stack.enter_context(CalamineWorkbook.from_path(file.path))
-        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        yield from ((name, book.get_sheet_by_name(name).to_python(skip_empty_area=False)) for name in names)
-        return
-    # calamine would hold every cell up to a sheet's farthest, which can be billions. openpyxl reads a row at a time.
-    stack.enter_context(warnings.catch_warnings(action="ignore"))
-    for sheet in stack.enter_context(closing(openpyxl.load_workbook(file.path, True, data_only=True))).worksheets:
-        sheet.reset_dimensions()
-        if sheet.sheet_state == "visible":
-            yield sheet.title, sheet.values
+
+def _merged_rows(sheet: Sheet) -> list[SparseRow]:
+    """A cell that is merged down several rows belongs to each."""
+    rows = dict(sheet.rows)
+    lines = sorted(rows)
+    for column, first, last in sheet.merged:
+        if text := rows.get(first, {}).get(column):
+            for line in lines[bisect_right(lines, first) : bisect_right(lines, last)]:
+                rows[line] = rows[line] | {column: text}
+    return list(rows.items())
+
+
+def _dense(rows: list[SparseRow], columns: set[int]) -> Iterator[NumberedCells]:
+    ordered = sorted(columns)
+    return ((line, [cells.get(column) for column in ordered]) for line, cells in rows)
 
 
 def _cells(file: DataFile, separator: str, quoted: bool = True, strict: bool = True) -> Iterator[NumberedCells]:
@@ -84,6 +103,8 @@ def _cells(file: DataFile, separator: str, quoted: bool = True, strict: bool = T
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"{file}, line {line}", mend='Shorten it, or add the " that should close it') from None
         raise TenorError(
             f'{file}, line {line}: a quotation mark is out of place ({error}). Put the whole cell in "quotes", '
             "and double each quotation mark inside it."
@@ -125,9 +146,16 @@ def _header(rows: Sequence[NumberedCells], roles: Sequence[Role]) -> tuple[tuple
         return (0, 0), 0
     usual = Counter(filter(None, widths)).most_common(1)[0][0]
     named = [sum(any(map(role.matches, cells)) for role in roles) for _, cells in rows]
-    # A data row may hold a cell such as "review", so a row below the first full one needs two names.
     first_full = next(index for index, width in enumerate(widths) if width >= usual)
-    candidates = [index for index in range(len(rows)) if index <= first_full or named[index] >= min(2, len(roles))]
+
+    def may_follow_a_title(index: int) -> bool:
+        """A data row may hold a cell such as "review", so a row below the first full one needs better evidence."""
+        has_own_name = any(role.is_own_name(cell) for role in roles for cell in rows[index][1])
+        if named[first_full] or usual == 1:
+            return has_own_name and named[index] >= min(2, usual)
+        return named[index] >= 2
+
+    candidates = [index for index in range(len(rows)) if index <= first_full or may_follow_a_title(index)]
     best = max(candidates, key=lambda index: (named[index], widths[index] >= usual, -index))
     return (named[best], widths[best]), best
 
@@ -141,6 +169,20 @@ def _table(source: str, rows: Iterator[NumberedCells], roles: Sequence[Role], se
     if position:
         logger.info(f"Took line {opening[position][0]} of {source} as the header, and passed over {position} above it.")
     header = ["" if cell is None else str(cell).strip() for cell in opening[position][1]]
+    for index, name in enumerate(header):
+        # A column of kinds, such as "question" and "request", under no header at all.
+        below = [cells for _, cells in opening[position + 1 :] if len(cells) > index and cells != opening[position][1]]
+        alike = sum(roles[0].matches(cells[index]) for cells in below)
+        if (
+            roles[0].matches(name)
+            and not roles[0].is_own_name(name)
+            and len(header) > 1
+            and alike * 2 >= len(below) > 0
+        ):
+            raise TenorError(
+                f"{source}, line {opening[position][0]}: {shortened(name)!r} may be a column's name or one of its "
+                f"values. Add a header row that calls the right column {roles[0].name!r}."
+            )
 
     def records() -> Iterator[Row]:
         for line, cells in chain(opening[position + 1 :], filled):

@@ -1,15 +1,16 @@
 """The one place where a row becomes a prompt, a text and a label."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tenor.data.columns import MESSAGES_NAMES, PAIRS, Role
+from tenor.data.columns import MESSAGES_NAMES, PAIRS, RESPONSE_NAMES, Role, plain_name
 from tenor.data.labels import normal_label
 from tenor.data.samples import Messages, Prompt
-from tenor.data.table import Table, is_blank
-from tenor.data.values import as_list, as_prompt, as_text, tidy
+from tenor.data.table import Table, is_blank, is_error
+from tenor.data.thoughts import without_thought
+from tenor.data.values import as_list, as_messages, as_prompt, as_text, tidy
 from tenor.runtime.errors import TenorError, shortened
 
 # Each part of a prompt, by the usual names of its column.
@@ -21,7 +22,6 @@ _PARTS = {
     "history": (),
     "messages": MESSAGES_NAMES,
 }
-_THOUGHT = re.compile(r"\A<think>.*?</think>\s*", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,37 +44,72 @@ class Layout:
     def __str__(self) -> str:
         return ", ".join(f"{part} from {column!r}" for part, column in self.columns.items())
 
+    def rows(self, table: Table, roles: Sequence[Role]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        """Each row after its place. Refuses a column that has a twin, or that goes on under another name."""
+        used, chosen = set(self.columns.values()), {role.chosen for role in roles}
+        for column in used:
+            twins = [each for each in table.columns if plain_name(each) == plain_name(column)]
+            if twins.count(column) > 1 or (len(twins) > 1 and column not in chosen):
+                raise TenorError(f"{table.source} has more than one column called {column!r}. Rename one.")
+        # Two names for one role that no row fills together come from files that were joined.
+        rivals = {
+            (role, self.columns[role.name], column): ""
+            for role in roles
+            for column in table.columns
+            if role.name in self.columns and role.chosen is None and role.matches(column) and column not in used
+        }
+        for place, row in table.rows:
+            for role, own, other in [rival for rival in rivals if not is_blank(row.get(rival[2]))]:
+                if is_blank(row.get(own)):
+                    rivals[role, own, other] = rivals[role, own, other] or place
+                else:
+                    del rivals[role, own, other]
+            yield f"{table.source}, {place}", row
+        for (role, own, other), place in rivals.items():
+            if place:
+                raise TenorError(
+                    f"{table.source}, {place}: the row has {other!r} where others have {own!r}. If both are the "
+                    f"{role.name}, give them one name. If not: {role.mend()}"
+                )
+
+    def has_error(self, row: Mapping[str, Any], where: str) -> bool:
+        return any(is_error(row.get(column), where) for part, column in self.columns.items() if part != "label")
+
     def prompt(self, row: Mapping[str, Any], where: str) -> Prompt:
         cell = {part: row.get(column) for part, column in self.columns.items()}
         request = as_prompt(cell.get("prompt"), where)
         if isinstance(request, str):
             request = "\n".join(filter(None, [tidy(request), tidy(as_text(cell.get("input")))]))
-        history = [as_list(turns, where) for turns in as_list(cell.get("history"), where)]
-        if any(len(turns) != 2 for turns in history):
-            raise TenorError(f'{where}: history must be a list of pairs, as in [["Hi", "Hello"]].')
-        if history and isinstance(request, str):
-            texts = [*(as_text(text) for turns in history for text in turns), request]
-            request = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-        return self._with_system(request, row) if request else ""
+        if history := _history(cell.get("history"), where):
+            request = history + _as_turns(request)
+        return self._with_system(_without_thoughts(request), row) if request else ""
 
     def examples(self, row: Mapping[str, Any], where: str, table: Table) -> Iterator[tuple[str, Example]]:
         """Each text with its label. Either is empty where the row lacks it."""
-        for part in self.sides or ["text"]:
-            text, prompt = as_prompt(row.get(self.columns[part]), where), self.prompt(row, where)
-            if not isinstance(text, str):
-                text, earlier = last_reply(text)
-                prompt = self._with_system(earlier, row) if earlier else prompt
-            text = _THOUGHT.sub("", tidy(text))
-            # In a prompt set, the text is the whole sentence and the prompt its first half.
-            prompt = "" if isinstance(prompt, str) and text.startswith(prompt) else prompt
+        cells = {part: as_prompt(row.get(self.columns[part]), where) for part in self.sides or ["text"]}
+        given, is_usable = self.prompt(row, where), not self.has_error(row, where)
+        # In a prompt set, the text is the whole sentence and the prompt its first half. A reply may echo its prompt.
+        is_opening = isinstance(given, str) and all(
+            isinstance(c, str) and tidy(c).startswith(given) for c in cells.values()
+        )
+        if is_opening and plain_name(self.columns.get("text", "")) not in RESPONSE_NAMES:
+            given = ""
+        for part, cell in cells.items():
+            text, earlier = (
+                (without_thought(tidy(cell)), []) if isinstance(cell, str) else last_reply(_without_thoughts(cell))
+            )
+            prompt = self._with_system(_joined(given, earlier), row) if earlier else given
             label = part if self.sides else _label(row, self.columns.get("label", ""), table, where)
-            yield label, Example(text, prompt or None, where if self.sides else None)
+            yield label, Example(tidy(text) * is_usable, prompt or None, where if self.sides else None)
 
     def _with_system(self, prompt: Prompt, row: Mapping[str, Any]) -> Prompt:
         if not (system := tidy(as_text(row.get(self.columns["system"]))) if "system" in self.columns else ""):
             return prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return messages if messages[0]["role"] == "system" else [{"role": "system", "content": system}, *messages]
+        messages = _as_turns(prompt)
+        if messages[0]["role"] == "system":
+            own = messages[0]["content"]
+            system, messages = own if system in own else f"{system}\n\n{own}", messages[1:]
+        return [{"role": "system", "content": system}, *messages]
 
 
 def labelled_layout(table: Table, text: Role, label: Role, prompt: Role) -> Layout:
@@ -121,6 +156,41 @@ def last_reply(messages: Messages) -> tuple[str, Messages]:
     return "", []
 
 
+def _as_turns(prompt: Prompt) -> Messages:
+    return [{"role": "user", "content": prompt}] * bool(prompt) if isinstance(prompt, str) else prompt
+
+
+def _without_thoughts(prompt: Any) -> Any:
+    if isinstance(prompt, str):
+        return prompt
+    return [t | {"content": without_thought(t["content"].strip())} if t["role"] == "assistant" else t for t in prompt]
+
+
+def _history(cell: object, where: str) -> Messages:
+    if (entries := as_list(cell, where)) and isinstance(entries[0], Mapping):
+        return as_messages(entries, where)
+    pairs = [as_list(turns, where) for turns in entries]
+    if any(len(turns) != 2 for turns in pairs):
+        raise TenorError(f'{where}: history must be a list of pairs, as in [["Hi", "Hello"]].')
+    roles = ("user", "assistant")
+    return [
+        {"role": role, "content": as_text(text)} for turns in pairs for role, text in zip(roles, turns, strict=True)
+    ]
+
+
+def _joined(prompt: Prompt, earlier: Messages) -> Messages:
+    """The prompt, then the turns before the reply. Many datasets repeat the prompt in those, and it is given once."""
+    both = _as_turns(prompt), earlier
+    own_system, later_system = ([turn for turn in turns[:1] if turn["role"] == "system"] for turns in both)
+    own, later = both[0][len(own_system) :], earlier[len(later_system) :]
+    if len(own) == 1 and later and later[0]["role"] == "user":
+        asked = tidy(own[0]["content"])
+        said = [tidy(turn["content"]) for turn in earlier if turn["role"] in ("system", "user")]
+        own = [] if any(asked in text or (text and text in asked) for text in said) else own
+    repeated = next(count for count in range(len(own), -1, -1) if own[len(own) - count :] == later[:count])
+    return own_system + [turn for turn in later_system if turn not in own_system] + own + later[repeated:]
+
+
 def _parts(columns: list[str]) -> dict[str, str]:
     found = {part: next(filter(Role(part, others).matches, columns), None) for part, others in _PARTS.items()}
     return {part: column for part, column in found.items() if column}
@@ -143,12 +213,19 @@ def _prompt_columns(columns: list[str], prompt: Role, source: str) -> dict[str, 
 
 
 def _label(row: Mapping[str, Any], column: str, table: Table, where: str) -> str:
-    values = as_list(row.get(column), where)
-    if len(values) > 1 or any(isinstance(value, list | dict) for value in values):
+    """Annotators who agree give one label."""
+    labels, class_names = set(), table.class_names.get(column)
+    for value in (values := as_list(row.get(column), where)):
+        if (
+            class_names
+            and re.fullmatch(r"-?\d{1,9}", as_text(value))
+            and (not isinstance(value, str) or value not in class_names)
+        ):
+            # Hub datasets mark an unlabelled row as -1.
+            value = class_names[int(value)] if 0 <= int(value) < len(class_names) else None
+        if not is_blank(value) and not is_error(value, where):
+            labels.add(normal_label(as_text(value)))
+    if len(labels) > 1 or any(isinstance(value, list | dict) for value in values):
         raise TenorError(f"{where}: the label is {shortened(values)}. Give each row one label, repeating its text.")
-    value = next(iter(values), None)
-    if (class_names := table.class_names.get(column)) and isinstance(value, int):
-        # Hub datasets mark an unlabelled row as -1.
-        value = class_names[value] if 0 <= value < len(class_names) else None
-    label = "" if is_blank(value) else normal_label(as_text(value))
+    label = next(iter(labels), "")
     return "0" if label == "-0" else label

@@ -1,22 +1,23 @@
 """The one shape that every kind of input is read into."""
 
-import gzip
 import math
-import zlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from tenor.data.columns import PROMPT_NAMES, Role, plain_name
-from tenor.runtime.errors import TenorError, shortened
+from tenor.data.label_studio import is_label_studio_task, label_studio_row
+from tenor.runtime.errors import TenorError, listed, shortened
 from tenor.runtime.logging import logger
 
 # Where the row stands, in words for a message, and its value in each column.
 Row = tuple[str, Mapping[str, Any]]
 
-_ROWS_FOR_COLUMNS = 1000
+SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+# Stands in a cell whose formula has no stored result. It is a fault only in a column that is used.
+UNCALCULATED = "#UNCALCULATED!"
+_ERROR_VALUE = re.compile(r"#(N/A|NAME\?|DIV/0!|(NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!)|Err:\d{3}")
 
 
 @dataclass(frozen=True)
@@ -35,41 +36,28 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-@dataclass(frozen=True)
-class DataFile:
-    path: Path
-    encoding: str | None = None
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    @property
-    def kind(self) -> str:
-        return Path(self.path.name.lower().removesuffix(".gz")).suffix
-
-    def lines(self) -> Iterator[str]:
-        """Lines with their endings as they are. Unlike `str.splitlines`, this breaks at no other character."""
-        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
-        try:
-            with opener(self.path, "rt", encoding=self.encoding or "utf-8-sig", newline="") as file:
-                for line in file:
-                    if "\0" in line:
-                        raise UnicodeError
-                    yield line
-        except UnicodeError:
-            raise TenorError(
-                f"{self} is not {self.encoding or 'UTF-8'} text, or holds a NUL byte. Save it as UTF-8, or name its "
-                "encoding, as in --encoding cp1252 or --encoding utf-16."
-            ) from None
-        except (OSError, EOFError, LookupError, zlib.error) as error:
-            raise TenorError(f"Cannot read {self}: {getattr(error, 'strerror', None) or error}.") from error
+def is_error(value: object, where: str) -> bool:
+    """Whether a cell is a spreadsheet's error value, such as #N/A. Those survive in a CSV too."""
+    if isinstance(value, str) and value == UNCALCULATED:
+        raise TenorError(
+            f"{where}: a formula has no stored result. Open the file in a spreadsheet program, recalculate and save it."
+        )
+    return isinstance(value, str) and bool(_ERROR_VALUE.fullmatch(value))
 
 
-def from_records(source: str, records: Iterable[tuple[str, Any]], roles: Sequence[Role]) -> Table:
-    """A table of dicts, whose keys may differ in case from row to row. A bare string is a value in the first role."""
+def from_records(
+    source: str,
+    records: Iterable[tuple[str, Any]],
+    roles: Sequence[Role],
+    preview: Iterable[tuple[str, Any]] | None = None,
+) -> Table:
+    """A table of dicts, whose keys may differ in case from row to row. A bare string is a value in the first role.
+
+    The columns are the keys of all of `preview`. Without one, the records are held in memory and serve as that.
+    """
     spellings: dict[str, str] = {}
 
-    def rows() -> Iterator[Row]:
+    def rows(records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for place, record in records:
             if isinstance(record, str) or record is None:
                 record = {roles[0].chosen or roles[0].name: record}
@@ -79,16 +67,22 @@ def from_records(source: str, records: Iterable[tuple[str, Any]], roles: Sequenc
                     f"not {shortened(repr(record))}."
                 )
             row: dict[str, Any] = {}
-            for key, value in record.items():
+            for key, value in (record := label_studio_row(record)).items():
                 usual = spellings.setdefault(plain_name(str(key)), str(key))
-                row[str(key) if usual in record else usual] = value
+                row[str(key) if usual in record or usual in row else usual] = value
             yield place, row
 
-    remaining = rows()
-    opening = list(islice(remaining, _ROWS_FOR_COLUMNS))
-    if not opening:
+    def known_rows() -> Iterator[Row]:
+        for place, row in rows(records):
+            if late := row.keys() - columns.keys():
+                raise TenorError(f"{source}, {place}: earlier rows lack {listed(late)}. Give every row that column.")
+            yield place, row
+
+    if preview is None:
+        preview = records = list(records)
+    if not (columns := dict.fromkeys(key for _, row in rows(preview) for key in row)):
         raise TenorError(f"{source} is empty.")
-    return Table(source, list(dict.fromkeys(key for _, row in opening for key in row)), chain(opening, remaining))
+    return Table(source, list(columns), known_rows())
 
 
 def numbered(records: Iterable[Any], unit: str = "row") -> Iterator[tuple[str, Any]]:
@@ -115,9 +109,13 @@ def from_mapping(source: str, mapping: Mapping[Any, Any], roles: Sequence[Role],
                     "If the keys are labels, rename that one."
                 )
             records = numbered(dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True))
-    elif "train" in of_objects or len(of_objects) == 1:
-        records = numbered(lists[key := "train" if "train" in of_objects else of_objects[0]])
-        if len(of_objects) > 1:
+    elif is_label_studio_task(mapping):
+        pass
+    elif (has_train := "train" in of_objects or ("train" in lists and mapping.keys() <= SPLITS)) or len(
+        of_objects
+    ) == 1:
+        records = numbered(lists[key := "train" if has_train else of_objects[0]])
+        if has_train and len(lists) > 1:
             logger.info(f"Read the split {key!r} of {source}, and no other.")
     elif mapping and all(isinstance(row, Mapping) and any(map(roles[0].matches, row)) for row in mapping.values()):
         records = ((repr(shortened(key)), row) for key, row in mapping.items())

@@ -13,9 +13,20 @@ from tenor.data.table import is_blank
 from tenor.runtime.errors import TenorError, shortened
 
 # ShareGPT's names for the roles that chat templates know.
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool", "function": "tool"}
-# How a list of texts, of lists or of objects with a key begins, in JSON or as Python prints it.
-_WRITTEN_LIST = re.compile(r"""\s*\[\s*(?:\]\s*$|\[*\s*["'].*\]\s*$|\{\s*["']\w+["']\s*:)""", re.DOTALL)
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+}
+# How a list of texts, numbers, lists or objects with a key is written, in JSON or as Python or NumPy prints it.
+_WRITTEN_LIST = re.compile(
+    r"""\s*\[\s*(?:[-\d,\s]*\]\s*$|(?:\[|array\()*\s*["'].*\]\s*$|\{\s*["']\w+["']\s*:)""", re.DOTALL
+)
+_PRINTED_TOKEN = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|,\s*dtype=[^)]*|[\w.+-]+|\S""")
+_THOUGHT_PARTS = ("reasoning", "reasoning_text", "thinking", "redacted_thinking", "think", "step-start")
 # Anthropic's preference data has a whole conversation in one text.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
@@ -37,11 +48,20 @@ def as_list(value: Any, where: str) -> list[Any]:
     """A list, or one value as a list of one. A CSV holds a list in a cell, as JSON or as pandas prints it."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str) and _WRITTEN_LIST.match(value):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _printed_value):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return list(parse(value.strip()))
         raise TenorError(f"{where}: {shortened(value)} is a list that is cut off or not JSON. Save it as JSON Lines.")
     return list(value) if isinstance(value, list | tuple) else [] if is_blank(value) else [value]
+
+
+def _printed_value(text: str) -> Any:
+    """NumPy prints a list without commas, and Python would join ['warm' 'curt'] into one text."""
+    tokens: list[str] = []
+    for token in _PRINTED_TOKEN.findall(text):
+        if token != "array" and not re.match(r",\s*dtype=", token):
+            tokens += [",", token] if tokens and tokens[-1] not in "[({,:" and token not in "])},:" else [token]
+    return ast.literal_eval("".join(tokens))
 
 
 def as_prompt(value: Any, where: str) -> Prompt:
@@ -62,7 +82,7 @@ def as_prompt(value: Any, where: str) -> Prompt:
 def answers_in(row: Mapping[str, Any], where: str) -> tuple[str, ...]:
     """A row's `answers`: one text or number, or a list of them."""
     value: Any = next((cell for name, cell in row.items() if plain_name(name) == "answers"), None)
-    if isinstance(value, str) and value.lstrip().startswith("["):
+    if isinstance(value, str) and value.lstrip().startswith("[") and not _WRITTEN_LIST.match(value):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
@@ -77,32 +97,71 @@ def as_messages(value: Any, where: str) -> Messages:
     messages = []
     for item in value if isinstance(value, list | tuple) and value else [None]:
         try:
-            messages.append(_message(item))
+            messages += _turns(item, where)
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
             raise TenorError(
                 f'{where}: expected text, or chat messages such as [{{"role": "user", "content": "Hello"}}], '
                 f"not {shortened(repr(value if item is None else item), 100)}."
             ) from None
+    if not messages:
+        raise TenorError(f"{where}: the conversation holds only thoughts. Remove it.")
     return messages
 
 
-def _message(item: Any) -> dict[str, Any]:
-    role, content = item.get("role", item.get("from")).strip().lower(), item.get("content", item.get("value"))
-    calls = [call["function"] for call in item.get("tool_calls") or ()] or as_list(item.get("function_call"), "")
+def _turns(item: Any, where: str) -> Messages:
+    """One turn, or none if it is a thought. Anthropic's form has the results of tools inside a user's turn."""
+    role = _first(item, "role", "from").strip().lower()
+    content = _first(item, "content", "value", "parts")
+    given = as_list(item.get("tool_calls"), where)
+    calls = [_call(each["function"]) | {"id": each.get("id")} for each in given]
+    calls = calls or [_call(each) for each in as_list(item.get("function_call"), where)]
+    if item.get("channel") == "analysis" and not calls:
+        return []
     if role == "function_call":
-        calls, content = as_list(json.loads(content), ""), None
-    if isinstance(content, list):
-        content = "\n".join(part["text"] for part in content)
-    content = "" if content is None and calls else content
+        calls, content = [_call(each) for each in as_list(json.loads(content), where)], None
+    results: Messages = []
+    if content is None and (calls or _first(item, "reasoning_content", "reasoning", "thinking") is not None):
+        content = ""
+    elif not isinstance(content, str | None):
+        content = _parts_text(content, calls, results, where)
     message: dict[str, Any] = {"role": _ROLES.get(role, role), "content": content.encode(errors="replace").decode()}
     if calls:
-        message["tool_calls"] = [{"type": "function", "function": _call(call)} for call in calls]
-        for made, given in zip(message["tool_calls"], item.get("tool_calls") or (), strict=False):
-            made["id"] = given.get("id")
+        message["tool_calls"] = calls
     kept = ("name", "tool_call_id") if message["role"] == "tool" else ("weight",)
-    return message | {key: item[key] for key in kept if item.get(key) is not None}
+    message |= {key: item[key] for key in kept if item.get(key) is not None}
+    if message["role"] == "assistant" and item.get("loss_weight") == 0:
+        message["weight"] = 0
+    return results + [message] * bool(content or calls or not results)
+
+
+def _parts_text(parts: Any, calls: Messages, results: Messages, where: str) -> str:
+    """The text of typed parts. Tool calls and their results are added to `calls` and `results`."""
+    texts = []
+    for part in [parts] if isinstance(parts, Mapping) else parts:
+        part = {"text": part} if isinstance(part, str) else part
+        kind, value = part.get("type") or "text", _first(part, "text", "value", "content", "refusal")
+        if kind in _THOUGHT_PARTS or part.get("thought") is True:
+            continue
+        if kind in ("text", "input_text", "output_text", "refusal"):
+            texts.append(value)
+        elif kind in ("tool_call", "tool_use"):
+            calls.append(_call(json.loads(value) if value else part) | ({"id": part["id"]} if part.get("id") else {}))
+        elif kind == "tool_result":
+            text = value if isinstance(value, str) else _parts_text(value or [], [], [], where)
+            results += _turns({"role": "tool", "content": text, "tool_call_id": part.get("tool_use_id")}, where)
+        else:
+            raise TenorError(
+                f"{where}: a part of type {shortened(kind)!r} is not text, and only text is read. Remove it."
+            )
+    return "\n".join(texts)
+
+
+def _first(item: Any, *keys: str) -> Any:
+    """Arrow gives every object the keys of all, so a key that holds None is as good as absent."""
+    return next((item[key] for key in keys if item.get(key) is not None), None)
 
 
 def _call(call: Any) -> dict[str, Any]:
-    arguments = call.get("arguments") or {}
-    return {"name": call["name"], "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+    arguments = _first(call, "arguments", "input") or {}
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return {"type": "function", "function": {"name": call["name"], "arguments": arguments}}

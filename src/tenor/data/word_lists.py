@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from tenor.data.columns import LABEL_NAMES, TEXT_NAMES, Role
 from tenor.data.sources import open_tables
-from tenor.data.table import is_blank
-from tenor.data.values import as_text
+from tenor.data.table import is_blank, is_error
+from tenor.data.values import as_list, as_text
 from tenor.runtime.errors import TenorError
 
 _WORD = Role("word", ("words", "term", "keyword", "keywords", "text", *TEXT_NAMES), has_flag=False)
@@ -19,11 +19,12 @@ def read_word_lists(path: str, encoding: str | None = None) -> dict[str, list[st
     for table in open_tables(path, [_WORD, _LABEL], encoding):
         word, label = (role.require(table.columns, table.source) for role in (_WORD, _LABEL))
         for place, row in table.rows:
-            if is_blank(cell := row.get(word)):
+            where = f"{table.source}, {place}"
+            if is_blank(cell := row.get(word)) or is_error(cell, where):
                 continue
-            if is_blank(row.get(label)):
-                raise TenorError(f"{table.source}, {place}: the word has no label. Give it one, or remove it.")
-            lists.setdefault(as_text(row[label]), []).extend(map(as_text, cell if isinstance(cell, list) else [cell]))
+            if is_blank(row.get(label)) or is_error(row[label], where):
+                raise TenorError(f"{where}: the word has no label. Give it one, or remove it.")
+            lists.setdefault(as_text(row[label]), []).extend(map(as_text, as_list(cell, where)))
     return lists
 
 
