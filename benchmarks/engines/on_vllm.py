@@ -13,7 +13,6 @@ from tenor.exporting.engine_check import Comparison, compare_engine
 from tenor.exporting.engine_client import EngineClient
 
 _ENVIRONMENT = {
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -8,7 +8,6 @@ import pytest
 from transformers import GenerationConfig
 
 import tenor
-from tenor.runtime.atomic_files import staging_folder
 from tests import tiny
 from tests.exporting.steers import mix
 
@@ -33,7 +32,7 @@ def volume(tmp_path, monkeypatch):
 
         return checked
 
-    for name in ("rename", "replace"):
+    for name in ("rename", "replace", "link"):
         monkeypatch.setattr(os, name, on_one_file_system(getattr(os, name)))
     monkeypatch.setattr(Path, "is_mount", lambda path: path == folder)
     return folder
@@ -47,15 +46,6 @@ def test_an_export_fills_an_empty_volume(export, volume):
 def test_a_control_is_saved_to_an_empty_volume(control, volume):
     control.save_pretrained(volume)
     assert tenor.load(volume).labels == control.labels and not list(volume.glob(".*"))
-
-
-def test_what_a_killed_export_left_is_cleared_by_the_next(export, tmp_path):
-    # Entered and never left, as by a kill.
-    killed = staging_folder(tmp_path / "out")
-    (killed.__enter__() / "model.safetensors").write_text("half")
-    assert list(tmp_path.glob(".*"))
-    assert export(tmp_path / "out")[0] == 0
-    assert not list(tmp_path.glob(".*"))
 
 
 def test_samples_cannot_overwrite_a_control(run, control, tmp_path):

@@ -55,20 +55,20 @@ def test_saving_again_replaces_the_control_and_keeps_the_users_files(folder):
     assert len(list(folder.glob("*.safetensors"))) == 1
 
 
-@pytest.mark.parametrize("renames", range(4))
-def test_an_interrupt_at_any_rename_leaves_the_old_control_or_the_new(control, folder, monkeypatch, renames):
-    newer, real, done = tiny.trained("dexperts")[1], Path.replace, []
+def test_tensors_that_a_killed_save_left_go_with_the_next(control, folder):
+    left, mine = folder / "part-shard-00003-0123456789ab.safetensors", folder / "weights-mine.safetensors"
+    left.touch(), mine.touch()
+    control.save_pretrained(folder)
+    assert mine.exists() and not left.exists()
 
-    def replace(path, target):
-        if len(done) < renames:
-            done.append(real(path, target))
-        if len(done) == renames:
-            raise KeyboardInterrupt
 
-    monkeypatch.setattr(Path, "replace", replace)
-    with pytest.raises(KeyboardInterrupt):
-        newer.save_pretrained(folder)
-    assert same_weights(tenor.load(folder), newer if renames >= 2 else control)
+@pytest.mark.parametrize("name", ["chat_template", "messages", "add_generation_prompt", "tools", "eos_token"])
+def test_a_control_cannot_bring_what_transformers_gives_a_template(folder, model, name):
+    edit_manifest(folder, chat_template_kwargs={name: "x"})
+    with pytest.raises(TenorError, match=f"tenor.json, chat_template_kwargs: .*{name}"):
+        tenor.load(folder)
+    with pytest.raises(TenorError, match=name):
+        tenor.train(tiny.data(), model=model, tokenizer=tiny.tokenizer(True), chat_template_kwargs={name: "x"})
 
 
 @pytest.mark.parametrize("name", ["thesis.txt", "tenor.json"])
@@ -151,18 +151,32 @@ def remote(tmp_path, monkeypatch):
     return remote
 
 
-def test_a_private_upload_to_a_public_repository_is_refused_before_anything_is_sent(control, remote):
+@pytest.mark.parametrize("arguments", [{}, {"private": None}, {"private": True}])
+def test_an_upload_is_private_and_a_public_repository_is_refused_before_anything_is_sent(control, remote, arguments):
     with pytest.raises(TenorError, match="is public, so nothing was uploaded"):
-        control.push_to_hub("owner/kind", private=True)
+        control.push_to_hub("owner/kind", **arguments)
     assert not any(remote.iterdir())
 
 
+def test_a_card_and_a_published_control_hold_no_description_or_local_path(remote, tmp_path):
+    control = tenor.load(Path(__file__).parents[1] / "saved/format-2/layers-described")
+    own = control._description
+    own.base_model.name, own.data.labelled_by, own.data.described_as = "/secret/base", "~/secret/judge", "A secret"
+    own.options["writer"] = "C:\\secret\\writer"
+    control.save_pretrained(tmp_path / "c")
+    control.push_to_hub("owner/kind", private=False)
+    for file in (tmp_path / "c/README.md", remote / "README.md", remote / "tenor.json"):
+        assert "secret" not in file.read_text()
+    assert tenor.load(tmp_path / "c").base_model == "/secret/base"
+    assert not tenor.load("owner/kind")._description.data.has_rows
+
+
 def test_a_pushed_control_loads_by_its_hub_id(control, remote):
-    assert control.push_to_hub("owner/kind") == "hub/owner/kind"
+    assert control.push_to_hub("owner/kind", private=False) == "hub/owner/kind"
     assert same_weights(tenor.load("owner/kind"), control)
     (remote / "tenor.json").unlink()
     with pytest.raises(TenorError, match="not a control"):
-        control.push_to_hub("owner/kind")
+        control.push_to_hub("owner/kind", private=False)
 
 
 def test_a_control_from_before_an_option_reports_what_it_was_trained_with():

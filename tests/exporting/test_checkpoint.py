@@ -72,9 +72,9 @@ def test_another_packages_method_folds_if_its_shift_is_a_matrix(tokenizer, tmp_p
     torch.testing.assert_close(exported.lm_head.weight, scale * model.lm_head.weight)
 
 
-def test_losing_a_guard_is_warned_of(tokenizer, tmp_path):
+def test_a_guard_is_not_lost_in_an_export(tokenizer, tmp_path):
     model, control = tiny.trained("linear")
-    with pytest.warns(TenorWarning, match="--guard off"):
+    with pytest.raises(TenorError, match="--set guard=off"):
         tenor.export(model, tokenizer, control.with_options(guard=9).toward("digits"), tmp_path / "out")
 
 
@@ -152,6 +152,6 @@ def test_a_gemma_with_a_head_of_its_own_is_warned_of(tokenizer, tmp_path):
 def test_quantised_weights_are_refused(tokenizer, tmp_path):
     steer = mix(model := tiny.model("llama"))
     model.model.layers[1].mlp.down_proj.to(torch.float8_e4m3fn)
-    with pytest.raises(TenorError, match="quantised"), pytest.warns(TenorWarning, match="other weights"):
+    with pytest.raises(TenorError, match="quantised"):
         tenor.export(model, tokenizer, steer, tmp_path / "out")
     assert not any(tmp_path.iterdir())

@@ -44,8 +44,7 @@ def quantised(model, levels=63):
 @pytest.mark.parametrize("strength, verdict", [(1, "as meant. It differs by more than rounding"), (0, "not steered")])
 def test_it_allows_for_quantisation(strength, verdict, tokenizer):
     steer = random_control(model := tiny.model("llama")).toward("pirate")
-    with pytest.warns(tenor.TenorWarning, match="other weights"):
-        rounded = tenor.apply(quantised(tiny.model("llama")), steer)
+    rounded = tenor.apply(quantised(tiny.model("llama")), steer)
     found = compare_engine(StandIn(rounded if strength else quantised(tiny.model("llama"))), model, tokenizer, steer)
     assert verdict in found.verdict() and found.largest_difference > 0.05
 

@@ -1,4 +1,4 @@
-"""The plugin against a stand-in for the three names that it takes from vLLM. `benchmarks.engines vllm` runs vLLM."""
+"""The plugin against a stand-in for the few names that it takes from vLLM. `benchmarks.engines vllm` runs vLLM."""
 
 import asyncio
 import sys
@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from fastapi import FastAPI
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -34,6 +35,9 @@ def folder(tmp_path, model_folder):
 def start(monkeypatch, folder, model_folder):
     """Registers the plugin, and returns what resolves a name."""
     resolvers = {}
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(envs=SimpleNamespace()))
+    # So that the plugin's wrapper is taken off again.
+    monkeypatch.setattr(FastAPI, "__call__", FastAPI.__call__)
     registry = SimpleNamespace(register_resolver=resolvers.__setitem__)
     resolver = SimpleNamespace(LoRAResolver=object, LoRAResolverRegistry=registry)
     monkeypatch.setitem(sys.modules, "vllm.lora.resolver", resolver)
@@ -80,6 +84,42 @@ def test_it_keeps_a_bounded_number_and_never_takes_one_back(start, model_folder,
 def test_a_control_for_another_model_is_not_applied(start, tmp_path, caplog):
     tiny.model(num_hidden_layers=3).save_pretrained(other := tmp_path / "other")
     assert start(other)(f"{other}@pirate") is None and "layers 2" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["sharded", "bare names", "pickle"])
+def test_the_weights_that_vllm_loaded_are_compared_in_any_form(form, start, tmp_path, caplog):
+    for seed in (0, 1):
+        model, saved = tiny.model(seed=seed, dtype=torch.bfloat16), tmp_path / f"model-{seed}"
+        if form == "pickle":
+            model.config.save_pretrained(saved)
+            torch.save(model.state_dict(), saved / "pytorch_model.bin")
+        else:
+            (model if form == "sharded" else model.transformer).save_pretrained(saved, max_shard_size="9KB")
+        assert bool(start(saved)(f"{saved}@pirate")) == (seed == 0)
+    assert "other weights" in caplog.text
+
+
+def test_weights_that_cannot_be_compared_are_refused(start, tmp_path, caplog):
+    tiny.model().config.save_pretrained(saved := tmp_path / "model")
+    assert start(saved)(f"{saved}@pirate") is None and "cannot be read" in caplog.text
+
+
+def test_it_turns_resolvers_on_and_closes_the_routes_that_take_a_path(start):
+    app, reached = FastAPI(), []
+    app.post("/{path:path}")(lambda path: reached.append(path))
+
+    async def post(path):
+        async def send(message):
+            pass
+
+        await app({"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}, None, send)
+
+    start()
+    assert sys.modules["vllm"].envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+    closed = "/v1/load_lora_adapter", "/v1/unload_lora_adapter/", "/proxy/v1/load_lora_adapter", "/adapters/x"
+    for path in (*closed, "/adapters", "/v1/completions"):
+        asyncio.run(post(path))
+    assert reached == ["v1/completions"]
 
 
 def test_the_operators_mistakes_show_at_the_start(start, folder, control, tmp_path):

@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,44 @@ def test_finished_training_is_used_again_only_for_the_same_input(method, tmp_pat
             tiny.train(model, method, work_dir=tmp_path, **change)
 
 
+def change_one_weight(folder):
+    """One that no fingerprint samples."""
+    model = load_model(folder, "cpu")
+    model.transformer.h[0].mlp.c_fc.weight.data[0, 1] += 1
+    model.save_pretrained(folder)
+
+
+def change_the_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 0.1}))
+
+
+@pytest.mark.parametrize("change", [change_one_weight, change_the_config])
+@pytest.mark.parametrize("role", ["model", "writer", "expert_model"])
+def test_work_is_not_used_again_after_a_model_changed_in_place(role, change, model_folder, tmp_path, monkeypatch):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    base, method, options = {
+        "model": (folder, "dexperts", {}),
+        "writer": (model_folder, "layers", {"describe": "Say 1234", "writer": folder}),
+        "expert_model": (model_folder, "dexperts", {"expert_model": folder}),
+    }[role]
+    train = partial(tiny.train, base, method, tiny.data(12), work_dir=tmp_path / "work", **options)
+    train()
+    monkeypatch.setattr(train_loop, "by_length", lambda *_: pytest.fail("trained again"))
+    train()
+    change(folder)
+    with pytest.raises(pytest.fail.Exception):
+        train()
+
+
+def test_experts_are_not_put_on_another_model_of_the_same_name(model, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    control = tiny.train(model, "dexperts", tiny.data(12), expert_model=folder, guider="lora")
+    tiny.model(seed=1).save_pretrained(folder)
+    with pytest.raises(tenor.TenorError, match=r"experts were trained from .* other weights"):
+        tenor.apply(model, control.with_options().toward("digits"))
+
+
 @pytest.fixture
 def interrupted(run, tmp_path, monkeypatch, model_folder, control_folder):
     """The arguments of a generation that stopped part of the way."""
@@ -79,6 +119,11 @@ def test_generation_never_mixes_in_work_from_other_settings_or_prompts(run, inte
     assert "Starting afresh" in run(*interrupted, *change)[2]
     run(*interrupted, *change, "-o", "fresh")
     assert commands.result() == commands.result("fresh")
+
+
+def test_generation_starts_afresh_under_a_model_that_changed_in_place(run, interrupted, model_folder):
+    change_one_weight(shutil.copytree(model_folder, Path("changed")))
+    assert "Starting afresh" in run(*interrupted, "--model", "changed")[2]
 
 
 def test_a_second_generation_into_one_file_is_refused(run, interrupted):

@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from transformers import AutoModelForMaskedLM, BertConfig, T5Config, T5ForConditionalGeneration
@@ -11,6 +9,7 @@ from tenor.engine.model_runner import ModelRunner
 from tenor.methods.common.reading import read_texts
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded, encode_example, pad_left
+from tenor.models.fingerprint import check_model, record_model
 from tenor.models.head import Head
 from tenor.models.loading import load_model, load_tokenizer
 from tests import tiny
@@ -97,13 +96,41 @@ def test_another_vocabulary_is_refused_but_an_added_pad_token_is_not(model, cont
         tenor.generate(model, other, "b", control.toward("digits"))
 
 
-def test_other_weights_warn_and_another_dtype_does_not(control):
+def test_other_weights_are_refused_unless_asked_for(control, monkeypatch):
+    with pytest.raises(TenorError, match=r"other weights.*TENOR_ALLOW_OTHER_WEIGHTS=1"):
+        tenor.apply(tiny.model(seed=1), control.toward("digits"))
+    monkeypatch.setenv("TENOR_ALLOW_OTHER_WEIGHTS", "1")
     with pytest.warns(TenorWarning, match="other weights"):
         tenor.apply(tiny.model(seed=1), control.toward("digits"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", TenorWarning)
-        for dtype in (torch.bfloat16, torch.float16):
-            tenor.apply(tiny.model(dtype=dtype), control.toward("digits"))
+
+
+@torch.no_grad()
+def test_a_light_fine_tune_of_one_kind_of_layer_in_a_deep_model_is_refused(tokenizer):
+    record = record_model(model := tiny.model("llama", num_hidden_layers=32), tokenizer)
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight += 0.003
+    with pytest.raises(TenorError, match="v_proj"):
+        check_model(record, model, tokenizer)
+
+
+def rounded(model, levels):
+    """As a quantised model that is loaded into floats."""
+    for weight in (each for each in model.parameters() if each.ndim == 2):
+        blocks = weight.data.view(-1, 32)
+        step = blocks.abs().amax(1, keepdim=True) / levels
+        blocks.copy_((blocks / step).round() * step)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("levels", [None, 127, 7])
+def test_the_same_weights_pass_in_any_dtype_or_quantisation_and_others_never_do(tokenizer, dtype, levels):
+    same, other = (tiny.model("llama", seed=seed, hidden_size=64, head_dim=32) for seed in (0, 1))
+    record = record_model(same, tokenizer)
+    same, other = ((rounded(model, levels) if levels else model).to(dtype) for model in (same, other))
+    check_model(record, same, tokenizer)
+    with pytest.raises(TenorError, match="other weights"):
+        check_model(record, other, tokenizer)
 
 
 def test_what_is_not_a_causal_model_is_refused(tmp_path, control):

@@ -26,6 +26,7 @@ def export(
         Option(metavar="F", help="checkpoint for a whole model, peft for vLLM, or gguf for llama.cpp and Ollama."),
     ] = "checkpoint",
     model: flags.Model = None,
+    settings: flags.Settings = None,
     revision: flags.Revision = None,
     dtype: Annotated[
         str, Option(metavar="T", help="A checkpoint's: float32, bfloat16, float16, or auto for the base model's.")
@@ -50,7 +51,7 @@ def export(
         if output is None:
             raise TenorError("Name a folder for the export with -o, or an engine to check with --check.")
         check_format(format)
-        check_folder_target(output.expanduser(), "export", replaceable=False)
+        check_folder_target(output.expanduser(), "export")
     fields = _parse_fields(extra_body)
 
     from tenor.cli.steers import base_name, load_base, load_controls, parse_steer, trained_revision
@@ -60,7 +61,7 @@ def export(
     from tenor.exporting.weights import check_exportable
     from tenor.models.loading import stored_dtype
 
-    loaded = load_controls(controls, {})
+    loaded = load_controls(controls, flags.parse_settings(settings))
     steer, name = parse_steer(loaded, toward, away_from), base_name(loaded, model)
     revision = revision or trained_revision(loaded, name)
     check_exportable(steer, "checkpoint" if check else format)

@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 import tenor
 from tenor.cli import flags
 from tenor.data.examples import read_corpus, read_prompt_rows
-from tenor.runtime.atomic_files import check_output_file, write_json_lines
+from tenor.runtime.atomic_files import check_output_file, write_json_lines, write_json_lines_together
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
 
@@ -99,9 +99,10 @@ def hardest(
     )
     warn_of_one_verdict(scorer, [rate for rate, _ in rates], n * len(rates))
     kept = prompt_sets.hardest(rates, keep)
-    write_json_lines(output, ({**rows[i][1], "hit_rate": rates[i][0], "mean_score": rates[i][1]} for i in kept))
+    files = {output: [{**rows[i][1], "hit_rate": rates[i][0], "mean_score": rates[i][1]} for i in kept]}
     if rest:
-        write_json_lines(rest, (rows[index][1] for index in sorted(set(range(len(rows))) - set(kept))))
+        files[rest] = [rows[index][1] for index in sorted(set(range(len(rows))) - set(kept))]
+    write_json_lines_together(files)
     share = sum(rates[index][0] for index in kept) / keep
     logger.info(
         f"Wrote {keep:,} of {len(rows):,} prompts to {output}. {share:.0%} of their samples were {scorer.label}."

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from tenor.control.control import Control
 from tenor.control.steer import Steer
+from tenor.control.template_arguments import check_storable
 from tenor.interventions.steering import BoundSteer
 from tenor.models.chat import TemplateArguments, overridden
 from tenor.models.fingerprint import check_model
@@ -36,6 +37,7 @@ def check_guard(guard: object) -> Guard:
 def check_controls(steers: Sequence[Steer], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     for control in dict.fromkeys(control for steer in steers for control, _ in steer._terms):
         check_model(control._description.base_model, model, tokenizer)
+        check_storable(control.chat_template_kwargs, tokenizer)
 
 
 def template_arguments(steer: Steer, given: TemplateArguments) -> dict[str, Any]:

@@ -14,6 +14,8 @@ _LIMITS = "Steering changes the odds of an attribute and guarantees nothing. A c
 
 
 def control_card(description: Description) -> str:
+    # A card is written to be shown, wherever its folder goes.
+    description = description.for_publishing()
     template = files("tenor.control").joinpath("card.md.jinja").read_text("utf-8")
     example_label = shlex.quote(printable(list(description.labels)[-1]))
     return render_card(template, "tenor", description.base_model.name, control=description, label=example_label)

@@ -23,6 +23,7 @@ from tenor.control.method import Trained
 from tenor.control.options import option_name
 from tenor.control.registry import find_method
 from tenor.control.steer import Steer
+from tenor.control.template_arguments import check_storable
 from tenor.data.labels import normal_label
 from tenor.interventions.fade import EVIDENCE, Fade
 from tenor.interventions.protocols import Intervention
@@ -120,16 +121,26 @@ class Control:
         write_weights = partial(write_tensors, self._weights)
         storage.write_control(Path(folder).expanduser(), self._description, write_weights, parts)
 
-    def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
-        """Upload the control to the Hugging Face Hub, and return the repository's address."""
+    def push_to_hub(self, repo_id: str, *, private: bool | None = True, token: str | None = None) -> str:
+        """Upload the control to a private repository on the Hugging Face Hub, and return its address.
+
+        Only `private=False` publishes it, and then without its description and the paths of local folders.
+        """
+        private = private is not False
+        description = self._description if private else self._description.for_publishing()
         with TemporaryDirectory() as scratch:
-            self.save_pretrained(folder := Path(scratch) / "control")
+            Control(description, self._weights, parts=self._parts).save_pretrained(folder := Path(scratch) / "control")
             return hub.upload(
                 folder, repo_id, private=private, token=token, marker=storage.MANIFEST, outdated=storage.TENSOR_PATTERNS
             )
 
     def __repr__(self) -> str:
         return f"Control(method={self.method!r}, base_model={self.base_model!r}, labels={self.labels})"
+
+    def _identity(self) -> object:
+        """All that its steering depends on, so that a killed job never carries on under another control."""
+        parts = [part.sha256 for part in self._parts.values()]
+        return [self.method, self.labels, self._weights, parts, self.options, self._generation]
 
     def _trained(self) -> Trained[Any]:
         """What the method made. The fade's table is Tenor's own."""
@@ -169,6 +180,10 @@ def load(source: str | os.PathLike[str], revision: str | None = None) -> Control
     """Open a control from its folder, or from its Hub id at a branch, tag or commit."""
     folder = storage.locate(source, revision)
     manifest = storage.read_manifest(folder)
+    try:
+        check_storable(manifest.chat_template_kwargs)
+    except TenorError as error:
+        raise TenorError(f"{folder / storage.MANIFEST}, chat_template_kwargs: {error}") from None
     storage.verify(folder, manifest)
     try:
         # Cloned, so that the control does not depend on a file that a later save may delete.

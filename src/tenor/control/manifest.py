@@ -1,5 +1,7 @@
 """The contents of `tenor.json`. Nothing here imports torch."""
 
+import re
+from pathlib import PureWindowsPath
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, PositiveInt, model_validator
@@ -8,6 +10,7 @@ from tenor.models.records import BaseModelRecord
 
 FORMAT_VERSION = 2
 _Level = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_LOCAL_PATH = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
 
 
 class DataSummary(BaseModel):
@@ -18,13 +21,13 @@ class DataSummary(BaseModel):
     texts_cut: int
     # The judge that gave the rows their labels, if they came without.
     labelled_by: str | None = None
-    # For a student, its teacher: a description, or a control of this method.
+    # For a student, its teacher: a description, or a control of this method. A published description is empty.
     described_as: str | None = None
     taught_by: str | None = None
 
     @property
     def has_rows(self) -> bool:
-        return not (self.described_as or self.taught_by)
+        return self.described_as is None and not self.taught_by
 
 
 class GeneratedCheck(BaseModel):
@@ -114,6 +117,20 @@ class Description(BaseModel):
     chat_template_kwargs: dict[str, Any] = {}
     # Where this is missing, the method works it out from the options.
     generation: GenerationDefaults | None = None
+
+    def for_publishing(self) -> Self:
+        """Without the owner's system prompt, and with only the last part of each local folder's path."""
+        shown = self.model_copy(deep=True)
+        shown.base_model.name = _without_path(self.base_model.name)
+        shown.data.labelled_by = _without_path(self.data.labelled_by)
+        shown.data.described_as = self.data.described_as and ""
+        shown.options = {name: _without_path(value) for name, value in self.options.items()}
+        return shown
+
+
+def _without_path(value: Any) -> Any:
+    # A Windows path is split at either kind of slash.
+    return PureWindowsPath(value).name if isinstance(value, str) and _LOCAL_PATH.match(value) else value
 
 
 class Manifest(Description):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 
 from tenor.control.card import control_card
 from tenor.control.manifest import FORMAT_VERSION, Description, Manifest, StoredFile
-from tenor.runtime.atomic_files import check_folder_target, file_sha256, flush_to_disk, staging_folder
+from tenor.runtime.atomic_files import check_folder_target, file_sha256, replacing_folder
 from tenor.runtime.errors import TenorError, first_line
 from tenor.runtime.hub import download
 
@@ -17,6 +18,7 @@ MANIFEST = "tenor.json"
 CARD = "README.md"
 WEIGHTS_PATTERN = "weights-*.safetensors"
 TENSOR_PATTERNS = [WEIGHTS_PATTERN, "part-*.safetensors"]
+_TENSOR_FILE = re.compile(r"(weights|part-[\w-]+)-[0-9a-f]{12}\.safetensors")
 MEND = "Copy or download the control again, or train it again."
 
 Write = Callable[[Path], None]
@@ -66,7 +68,7 @@ def verify(folder: Path, manifest: Manifest) -> None:
 
 
 def check_target(folder: Path) -> None:
-    check_folder_target(folder, "control", replaceable=_is_control(folder))
+    check_folder_target(folder, "control", _is_control)
 
 
 def write_control(
@@ -74,12 +76,10 @@ def write_control(
 ) -> None:
     """Write beside `folder`, then rename. Each of the `parts` has its checksum, and is kept if it is there already.
 
-    No portable call swaps two folders. So the tensors' files are named by their checksums and join the old ones, and
-    the one rename of the manifest turns the old control into the new. Files that a user keeps in the folder stay.
+    The tensors' files are named by their checksums and join the old ones, so even on a mount point the one rename of
+    the manifest turns the old control into the new. Files that a user keeps in the folder stay.
     """
-    check_target(folder)
-    folder = folder.resolve()
-    with staging_folder(folder) as staged:
+    with replacing_folder(folder, "control", MANIFEST, _is_control) as staged:
         (staged / CARD).write_text(control_card(description), encoding="utf-8")
         manifest = Manifest(
             **description.model_dump(),
@@ -93,15 +93,9 @@ def write_control(
         )
         fields = {"format_version": FORMAT_VERSION} | manifest.model_dump(exclude_defaults=True)
         (staged / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-        for file in staged.iterdir():
-            flush_to_disk(file)
-        if not folder.exists():
-            staged.rename(folder)
-            return
-        outdated = _files_in_use(folder) - {record.file for record in manifest.files}
-        for file in (*staged.glob("*.safetensors"), staged / MANIFEST, staged / CARD):
-            file.replace(folder / file.name)
-        for name in outdated:
+    # Found by name, so that those which a killed save left go too. They may hold an earlier corpus.
+    for name in {path.name for path in folder.iterdir()} - {record.file for record in manifest.files}:
+        if _TENSOR_FILE.fullmatch(name):
             (folder / name).unlink(missing_ok=True)
 
 
@@ -115,8 +109,6 @@ def _file_name(stem: str, checksum: str) -> str:
 
 def _stage(staged: Path, stem: str, write: Write) -> StoredFile:
     write(path := staged / stem)
-    # safetensors writes for its owner alone, whatever the umask.
-    path.chmod((staged / CARD).stat().st_mode)
     record = _record(path, stem, file_sha256(path))
     path.rename(staged / record.file)
     return record
@@ -131,10 +123,3 @@ def _is_control(folder: Path) -> bool:
     """True of a damaged control too, since training again is the mend for one."""
     manifest = folder / MANIFEST
     return manifest.is_file() and (b'"format_version"' in manifest.read_bytes() or any(folder.glob(WEIGHTS_PATTERN)))
-
-
-def _files_in_use(folder: Path) -> set[str]:
-    try:
-        return {record.file for record in Manifest.model_validate_json((folder / MANIFEST).read_bytes()).files}
-    except (OSError, ValidationError):
-        return set()

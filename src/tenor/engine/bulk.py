@@ -19,7 +19,7 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
 from tenor.models.chat import TemplateArguments, with_fixed_date, with_template_arguments
-from tenor.models.fingerprint import record_model
+from tenor.models.fingerprint import model_checksum
 from tenor.runtime.atomic_files import replacing
 from tenor.runtime.distributed import (
     check_same_everywhere,
@@ -60,16 +60,8 @@ class BulkJob:
 
     def identity(self) -> str:
         """A checksum of all that the samples depend on."""
-        steers = [
-            [control._weights, [part.sha256 for part in control._parts.values()], control.options, strengths]
-            for control, strengths in self.steer._label_strengths().items()
-        ]
-        model = (
-            record_model(self.model, self.tokenizer).fingerprint,
-            str(self.model.dtype),
-            self.tokenizer.chat_template,
-            dict(self.chat_template_kwargs),
-        )
+        steers = [[control._identity(), strengths] for control, strengths in self.steer._label_strengths().items()]
+        model = model_checksum(self.model, self.tokenizer), dict(self.chat_template_kwargs)
         sampling = self.params.model_dump(), self.n, self.seed, self.guard, self.chat, self.explain
         prompts = self.prompts.sha256, self.system, list(self.answers.items())
         return digest([VERSION, model, prompts, steers, self.steer._named_strengths(), sampling])[:24]

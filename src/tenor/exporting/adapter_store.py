@@ -10,11 +10,12 @@ from transformers import AutoConfig, PreTrainedConfig
 from tenor.control.control import Control, load
 from tenor.control.naming import api_model_name, shortest_name, steer_from_names, strengths_in_name
 from tenor.control.storage import MANIFEST
-from tenor.exporting.peft_adapter import save_adapter
+from tenor.exporting.peft_adapter import ADAPTER_CONFIG, save_adapter
+from tenor.exporting.stored_weights import stored_weights
 from tenor.exporting.weights import check_method, mixed_lora
-from tenor.models.fingerprint import check_config
+from tenor.models.fingerprint import check_checkpoint
 from tenor.models.loading import from_pretrained
-from tenor.runtime.atomic_files import new_folder
+from tenor.runtime.atomic_files import replacing_folder
 from tenor.runtime.errors import TenorError, warn
 
 _MAX_NAME_LENGTH = 4096
@@ -27,7 +28,9 @@ class AdapterStore:
     whenever the adapter has left its cache. A folder that was gone by then would stop the engine.
     """
 
-    def __init__(self, controls_folder: Path, max_adapters: int) -> None:
+    def __init__(self, controls_folder: Path, max_adapters: int, revision: str | None = None) -> None:
+        """`revision` is the one at which the engine loaded its model."""
+        self._revision = revision
         self._controls, self._max_adapters = _load_controls(controls_folder.expanduser()), max_adapters
         self._labels = {shortest_name(self._controls, each, label) for each in self._controls for label in each.labels}
         self._folders: dict[str, Path] = {}
@@ -53,14 +56,15 @@ class AdapterStore:
                 f"{self._max_adapters} names are in use already. Use one of those, or raise TENOR_MAX_ADAPTERS and "
                 "start vLLM again."
             )
-        config = _config_of(base_model)
+        config, weights = _config_of(base_model, self._revision), stored_weights(base_model, self._revision)
         for control, _ in steer._terms:
-            check_config(control._description.base_model, config)
+            check_checkpoint(control._description.base_model, config, weights)
         if not (lora := mixed_lora(steer)):
             # At strength 0 there must still be an adapter, so it is one that adds nothing.
             any_steer = self._controls[0].toward(self._controls[0].labels[0])
             lora = {name: (down, 0 * up) for name, (down, up) in mixed_lora(any_steer).items()}
-        with new_folder(folder := Path(self._scratch.name, str(len(self._folders) + 1))) as staged:
+        folder = Path(self._scratch.name, str(len(self._folders) + 1))
+        with replacing_folder(folder, "adapter", ADAPTER_CONFIG) as staged:
             save_adapter(lora, base_model, staged, in_multimodal=config.get_text_config() is not config)
         self._counted += is_counted
         return folder
@@ -71,8 +75,8 @@ class AdapterStore:
 
 
 @cache
-def _config_of(base_model: str) -> PreTrainedConfig:
-    return from_pretrained(AutoConfig, "model", base_model)
+def _config_of(base_model: str, revision: str | None) -> PreTrainedConfig:
+    return from_pretrained(AutoConfig, "model", base_model, revision=revision)
 
 
 def _load_controls(folder: Path) -> list[Control]:

@@ -3,21 +3,25 @@
 import os
 from pathlib import Path
 
-from safetensors import SafetensorError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import CONFIG_NAME, PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.control.binding import bind_steer, check_controls, check_steer
+from tenor.control.binding import check_controls, check_steer
 from tenor.control.steer import Steer
 from tenor.exporting.checkpoint import write_checkpoint
 from tenor.exporting.formats import check_format
-from tenor.exporting.gguf_adapter import write_gguf
-from tenor.exporting.peft_adapter import write_peft
+from tenor.exporting.gguf_adapter import ADAPTER_FILE, write_gguf
+from tenor.exporting.peft_adapter import ADAPTER_CONFIG, write_peft
 from tenor.exporting.weights import check_exportable
 from tenor.models.loading import base_model, check_tokenizer
-from tenor.runtime.atomic_files import check_folder_target, new_folder, work_folder
-from tenor.runtime.errors import TenorError, first_line, warn
+from tenor.runtime.atomic_files import check_folder_target, replacing_folder, work_folder
+from tenor.runtime.errors import TenorError
 
-_WRITERS = {"checkpoint": write_checkpoint, "peft": write_peft, "gguf": write_gguf}
+# Each format's writer, and the file that engines open first.
+_WRITERS = {
+    "checkpoint": (write_checkpoint, CONFIG_NAME),
+    "peft": (write_peft, ADAPTER_CONFIG),
+    "gguf": (write_gguf, ADAPTER_FILE),
+}
 
 
 def export(
@@ -37,20 +41,12 @@ def export(
     """
     model, steer, target = base_model(model), check_steer(steer), Path(folder).expanduser()
     check_format(format)
-    check_folder_target(target, "export", replaceable=False)
+    check_folder_target(target, "export")
     check_controls([steer], model, check_tokenizer(tokenizer))
     check_exportable(steer, format)
     if getattr(model, "peft_config", None):
         raise TenorError("This model has an adapter. Merge it first, with merge_and_unload().")
-    if bind_steer(steer, model).guard:
-        warn("An export cannot hold this steer's guard. Measure it without one first: tenor sweep --guard off.")
-    # The work folder is for its lock, under which what a killed export left is cleared away.
-    with work_folder(target), new_folder(target) as staged:
-        try:
-            card = _WRITERS[format](model, tokenizer, steer, staged)
-        # `tokenizers` reports a failed write as a bare Exception.
-        except Exception as error:
-            if type(error) not in (SafetensorError, Exception):
-                raise
-            raise TenorError(f"Could not write {target} ({first_line(error)}). Is the disk full?") from error
-        (staged / "README.md").write_text(card, encoding="utf-8")
+    write, marker = _WRITERS[format]
+    # The work folder is for its lock, which refuses a second export to the same place.
+    with work_folder(target), replacing_folder(target, "export", marker) as staged:
+        (staged / "README.md").write_text(write(model, tokenizer, steer, staged), encoding="utf-8")

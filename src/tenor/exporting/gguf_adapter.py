@@ -1,7 +1,10 @@
 """A steer as a LoRA adapter in GGUF, for llama.cpp and Ollama."""
 
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.control.steer import Steer
@@ -41,6 +44,13 @@ ARCHITECTURES = {
 }
 
 
+class _CheckedArray(np.ndarray):
+    """gguf writes a tensor with `tofile`, and numpy's own loses the error of a write that it had buffered."""
+
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        file.write(self.tobytes())
+
+
 def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer, folder: Path) -> str:
     """Fill `folder`, and return its card."""
     save_gguf_adapter(mixed_lora(steer), model.config.get_text_config(), folder / ADAPTER_FILE)
@@ -69,12 +79,12 @@ def save_gguf_adapter(lora: Lora, config: PreTrainedConfig, path: Path) -> None:
         spellings = module, in_text_model, module.removeprefix("transformer.")
         if not (name := next(filter(None, map(tensor_names.get_name, spellings)), None)):
             raise _unknown_to_gguf(module)
-        writer.add_tensor(f"{name}.weight.lora_a", down.numpy())
-        writer.add_tensor(f"{name}.weight.lora_b", (scale * up).numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        writer.add_tensor(f"{name}.weight.lora_a", down.numpy().view(_CheckedArray))
+        writer.add_tensor(f"{name}.weight.lora_b", (scale * up).numpy().view(_CheckedArray))
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def _unknown_to_gguf(what: str) -> TenorError:

@@ -13,6 +13,7 @@ from tenor.exporting.card import export_card
 from tenor.exporting.weights import Lora, mixed_lora, rank_of
 from tenor.models.loading import model_name, whole_model_config
 
+ADAPTER_CONFIG = "adapter_config.json"
 # The values that vLLM's --max-lora-rank takes.
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -42,7 +43,7 @@ def save_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     if in_multimodal:
         # transformers may load the text part alone, where vLLM loads the whole and skips names that it lacks in
         # silence. So each module goes by both names, and each reader takes its own.

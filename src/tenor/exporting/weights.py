@@ -32,6 +32,11 @@ def check_method(control: Control, format: str) -> None:
     may_fold = control.method == "linear" or not is_built_in(control.method)
     if control.method != "layers" and not (may_fold and format == "checkpoint"):
         raise _not_exportable(control, format)
+    if any(control._generation.guards.values()):
+        raise TenorError(
+            f"{control._name} has a guard, which weights cannot hold. Measure it with tenor sweep --guard off, and "
+            "then turn the guard off: --set guard=off, or with_options(guard=None) in Python."
+        )
 
 
 def _not_exportable(control: Control, format: str) -> TenorError:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import CONFIG_NAME, AutoModelForSequenceClassification
 
 from tenor.data.examples import Example
 from tenor.judges.encoder import Encoder
 from tenor.judges.loading import ACCURACY_KEY, HELD_OUT_ROWS_KEY, warn_if_at_chance
 from tenor.models.loading import ModelName, choose_device, from_pretrained, load_tokenizer
-from tenor.runtime.atomic_files import check_folder_target, staging_folder
+from tenor.runtime.atomic_files import check_folder_target, replacing_folder
 from tenor.runtime.errors import TenorError, listed
 from tenor.runtime.logging import logger
 from tenor.runtime.optimiser import Optimiser, seeded
@@ -39,8 +39,11 @@ class JudgeResult:
 
 
 def check_judge_target(folder: Path) -> None:
-    config = folder / "config.json"
-    check_folder_target(folder, "judge", config.is_file() and ACCURACY_KEY.encode() in config.read_bytes())
+    check_folder_target(folder, "judge", _is_judge)
+
+
+def _is_judge(folder: Path) -> bool:
+    return (config := folder / CONFIG_NAME).is_file() and ACCURACY_KEY.encode() in config.read_bytes()
 
 
 def train_judge(
@@ -78,12 +81,9 @@ def train_judge(
     accuracy = int((predicted == truth).sum()) / len(truth)
     encoder.model.config.update({ACCURACY_KEY: accuracy, HELD_OUT_ROWS_KEY: len(truth)})
     warn_if_at_chance(str(folder), accuracy, len(texts), len(truth))
-    with staging_folder(folder.resolve()) as staged:
+    with replacing_folder(folder, "judge", CONFIG_NAME, _is_judge) as staged:
         encoder.model.save_pretrained(staged)
         encoder.tokenizer.save_pretrained(staged)
-        folder.mkdir(exist_ok=True)
-        for file in list(staged.iterdir()):
-            file.replace(folder / file.name)
     return JudgeResult(accuracy, 1 / len(texts), len(truth), rows_trained, len(overlapping))
 
 

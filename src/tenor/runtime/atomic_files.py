@@ -1,4 +1,7 @@
-"""Writing results so that a failure leaves what was there before."""
+"""The one way of saving: a kill or a full disk leaves the old output or the whole new one.
+
+A file goes through `replacing`, and a folder through `replacing_folder`.
+"""
 
 import hashlib
 import json
@@ -6,38 +9,46 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
-from tenor.runtime.errors import TenorError, listed
+from tenor.runtime.errors import TenorError, first_line, listed
+from tenor.runtime.folder_moves import move_in, overwrites, swap, undo_move
 
 _CONTROLS_FILE = re.compile(r"tenor\.json|README\.md|.*\.safetensors")
 _FINISHED_WORK = (".safetensors", ".sqlite")
 
 
-def cannot_write(target: Path, error: OSError) -> TenorError:
-    return TenorError(f"Cannot write {target}: {error.strerror or error}. Choose another place, or make room.")
+# Whether a folder holds an earlier output of the same kind, which may be replaced.
+IsEarlier = Callable[[Path], bool]
+
+
+def cannot_write(target: Path, error: Exception) -> TenorError:
+    reason = getattr(error, "strerror", None) or first_line(error)
+    return TenorError(f"Cannot write {target}: {reason}. Choose another place, or make room.")
 
 
 def _check_writable(target: Path) -> None:
     """Find out before the slow work that its result could not be saved."""
     nearest = next((parent for parent in (target.resolve(), *target.resolve().parents) if parent.is_dir()), target)
     try:
-        TemporaryDirectory(dir=nearest).cleanup()
+        shutil.rmtree(mkdtemp(dir=nearest, prefix=_staging_prefix(target.resolve())), ignore_errors=True)
     except OSError as error:
         raise cannot_write(target, error) from error
 
 
-def check_folder_target(folder: Path, kind: str, replaceable: bool) -> None:
-    """Refuse a place where saving a `kind` would fail, or would overwrite something that is not `replaceable`."""
+def check_folder_target(folder: Path, kind: str, is_earlier: IsEarlier | None = None) -> None:
+    """Refuse a place where saving a `kind` would fail, or would overwrite something else."""
+    _clear_killed_saves(folder.resolve())
     if folder.exists() and not folder.is_dir():
         raise TenorError(f"{folder} is a file. Choose a new or empty folder for the {kind}.")
-    if folder.is_dir() and not replaceable and (held := sorted(_contents(folder))):
+    if folder.is_dir() and not (is_earlier and is_earlier(folder)) and (held := sorted(_contents(folder))):
         raise TenorError(
             f"{folder} already holds other things ({listed(held, 3)}). Choose a new or empty folder for the {kind}."
         )
@@ -68,20 +79,44 @@ def _staging_prefix(target: Path) -> str:
     return f".tenor-{zlib.crc32(os.fsencode(target.name)):08x}-"
 
 
+def _clear_killed_saves(target: Path) -> None:
+    pattern = f"{_staging_prefix(target)}*"
+    for scratch in (*target.parent.glob(pattern), *target.glob(pattern)):
+        # A save that is still running holds its lock, and Timeout is an OSError.
+        with suppress(OSError):
+            with FileLock(scratch / "lock", timeout=0):
+                undo_move(scratch / "staged", target)
+            shutil.rmtree(scratch)
+
+
 @contextmanager
-def staging_folder(target: Path) -> Iterator[Path]:
+def _scratch_folder(parent: Path, target: Path) -> Iterator[Path]:
+    scratch = Path(mkdtemp(dir=parent, prefix=_staging_prefix(target)))
+    try:
+        with FileLock(scratch / "lock"):
+            yield scratch
+    finally:
+        # If this fails too, the scratch folder stays for the next run to put the old output back from.
+        undo_move(scratch / "staged", target)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _staging_folder(target: Path) -> Iterator[Path]:
     """An empty folder on the same file system as `target`, from which a rename is atomic."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        _clear_killed_saves(target)
         # A folder that exists may be a mount point, with another file system than its parent's.
-        with TemporaryDirectory(
-            dir=target if target.is_dir() else target.parent, prefix=_staging_prefix(target)
-        ) as scratch:
-            # One level down, because the temporary folder itself is private to its owner.
-            (staged := Path(scratch) / "staged").mkdir()
+        with _scratch_folder(target if target.is_dir() else target.parent, target) as scratch:
+            # One level down, because the scratch folder itself is private to its owner.
+            (staged := scratch / "staged").mkdir()
             yield staged
-    except OSError as error:
-        raise cannot_write(target, error) from error
+    except Exception as error:
+        # `tokenizers` reports a failed write as a bare Exception.
+        if isinstance(error, OSError | SafetensorError) or type(error) is Exception:
+            raise cannot_write(target, error) from error
+        raise
 
 
 @contextmanager
@@ -100,8 +135,7 @@ def work_folder(target: Path) -> Iterator[Path]:
         raise TenorError(f"Another command is writing {target}. Wait for it to end.") from None
     except OSError as error:
         raise cannot_write(target, error) from error
-    staged = f"{_staging_prefix(target)}*"
-    for left in (*target.parent.glob(staged), *target.glob(staged), *folder.glob(".tenor-*")):
+    for left in folder.glob(".tenor-*"):
         shutil.rmtree(left, ignore_errors=True)
     finished = False
     try:
@@ -117,43 +151,58 @@ def work_folder(target: Path) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def flush_to_disk(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+def _finish_files(staged: Path, place: Path) -> None:
+    """Flush each file, and give it the permissions of the one in `place` that it replaces, which may be private."""
+    for file in filter(Path.is_file, staged.rglob("*")):
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())
+        # A new file takes its folder's, since safetensors writes for its owner alone, whatever the umask.
+        earlier = place / file.relative_to(staged)
+        file.chmod((earlier if earlier.is_file() else staged).stat().st_mode & 0o666)
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A path to write, which becomes `target` when the block ends without an error."""
     target = target.resolve()
-    with staging_folder(target) as staged:
+    with _staging_folder(target) as staged:
         yield staged / target.name
-        flush_to_disk(staged / target.name)
+        _finish_files(staged, target.parent)
         (staged / target.name).replace(target)
 
 
 @contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `target` when the block ends without an error. That may be there, but empty."""
-    target = target.resolve()
-    with staging_folder(target) as staged:
+def replacing_folder(target: Path, kind: str, marker: str, is_earlier: IsEarlier | None = None) -> Iterator[Path]:
+    """A folder to fill, whose files go to `target` when the block ends without an error. Other files there stay.
+
+    `marker` names the file without which a `kind` does not open.
+    """
+    check_folder_target(target, kind, is_earlier)
+    with _staging_folder(place := target.resolve()) as staged:
         yield staged
-        for file in filter(Path.is_file, staged.iterdir()):
-            # safetensors writes for its owner alone, whatever the umask.
-            file.chmod(staged.stat().st_mode & 0o666)
-            flush_to_disk(file)
-        if not target.exists():
-            staged.rename(target)
+        _finish_files(staged, place)
+        # Something else may have been put there during the slow work.
+        check_folder_target(target, kind, is_earlier)
+        if not place.exists():
+            staged.rename(place)
             return
-        if held := sorted(_contents(target)):
-            raise TenorError(f"{target} now holds other things ({listed(held, 3)}). Choose a new or empty folder.")
-        for item in list(staged.iterdir()):
-            item.rename(target / item.name)
+        if not (place / marker).exists() or overwrites(staged, place, marker):
+            with suppress(OSError), _scratch_folder(place.parent, place) as beside:
+                swap(staged, place, beside / "spare")
+                return
+        move_in(staged, place, marker)
 
 
 def write_json_lines(target: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with replacing(target) as path, path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+    write_json_lines_together({target: rows})
+
+
+def write_json_lines_together(files: Mapping[Path, Iterable[Mapping[str, Any]]]) -> None:
+    """No file is replaced until all are written."""
+    with ExitStack() as stack:
+        for target, rows in files.items():
+            with stack.enter_context(replacing(target)).open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
 
 
 def file_sha256(path: Path) -> str:

@@ -31,9 +31,7 @@ def download(name: str, kind: str, *, first: str, rest: list[str], revision: str
         ) from error
 
 
-def upload(
-    folder: Path, repo_id: str, *, private: bool | None, token: str | None, marker: str, outdated: list[str]
-) -> str:
+def upload(folder: Path, repo_id: str, *, private: bool, token: str | None, marker: str, outdated: list[str]) -> str:
     """Upload a folder in one commit that also deletes files matching `outdated`. Returns the repository's address.
 
     A repository that is in use and lacks the file `marker` holds something else, and is refused.
@@ -55,6 +53,7 @@ def upload(
         ) from error
     if would_publish:
         raise TenorError(
-            f"{repo_id} exists and is public, so nothing was uploaded. Make it private, or name a new one."
+            f"{repo_id} exists and is public, so nothing was uploaded. Make it private, name a new one, or pass "
+            "private=False to publish."
         )
     raise TenorError(f"{repo_id} holds something that is not a control. Choose a new or empty repository.")

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tenor.runtime.atomic_files import file_sha256
-from tenor.runtime.errors import TenorError, first_line
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +22,7 @@ class TensorFile:
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    try:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
-    except SafetensorError as error:
-        raise TenorError(f"Could not write {path.name} ({first_line(error)}). Is the disk full?") from error
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
 
 
 def map_tensor_file(path: Path, sha256: str | None = None) -> TensorFile:

@@ -65,7 +65,7 @@ def add_corpus(
     if not new:
         warn("Nothing was added: the corpus has no text that the control lacks.")
         return control
-    with checkpoints_in(work_dir, description.base_model, model, description.seed) as checkpoints:
+    with checkpoints_in(work_dir, model, tokenizer, description.seed) as checkpoints:
         grown = method.add_corpus(trained, model, new, checkpoints)
     mended, lacks = method.corpus_warnings(trained, control.labels), method.corpus_warnings(grown, control.labels)
     for message in lacks:

@@ -16,10 +16,11 @@ def chat_warnings(data: LabelledData, tokenizer: PreTrainedTokenizerBase) -> Ite
     rows = list(chain.from_iterable(data.by_label.values()))
     scaffolding = "".join(around_reply(tokenizer, [{"role": "user", "content": "Hello"}]))
     markup = [token for token in tokenizer.get_added_vocab() if token.strip() and token in scaffolding]
-    if found := next(((row.text, token) for row in rows for token in markup if token in row.text), None):
+    if found := next((token for row in rows for token in markup if token in row.text), None):
+        # The control stores its warnings, so none quotes a row.
         yield (
-            f"The text {shortened(found[0])!r} holds {found[1]}, which is the chat template's own markup, and is put "
-            "inside the template again. Give the replies alone, or a messages column."
+            f"A text holds {found}, which is the chat template's own markup, and is put inside the template again. "
+            "Give the replies alone, or a messages column."
         )
     # One conversation for each role, since a template passes over a role that it does not know in silence.
     chats = {turn["role"]: row.prompt for row in rows if isinstance(row.prompt, list) for turn in row.prompt}

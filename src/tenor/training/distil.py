@@ -78,7 +78,7 @@ def train_student(
         chat = source.options["chat"] is True if isinstance(source, Control) else bool(tokenizer.chat_template)
     options = options.model_copy(update={"chat": chat, "plain_questions": options.plain_questions if chat else 0})
     prompts, base = prompts or stock_prompts(chat), record_model(model, tokenizer)
-    with seeded(seed), checkpoints_in(work_dir, base, model, seed) as checkpoints:
+    with seeded(seed), checkpoints_in(work_dir, model, tokenizer, seed) as checkpoints:
         teacher: Teacher
         if isinstance(source, Control):
             check_model(source._description.base_model, model, tokenizer)

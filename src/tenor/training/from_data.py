@@ -101,7 +101,7 @@ def train_on_data(
         warn(message)
         early_warnings.append(message)
     check_same_everywhere(digest([method, base.fingerprint, selection.train, passages, settings.model_dump(), seed]))
-    with seeded(seed), checkpoints_in(work_dir, base, model, seed) as checkpoints:
+    with seeded(seed), checkpoints_in(work_dir, model, tokenizer, seed) as checkpoints:
         trained = recipe.train(TrainingJob(model, tokenizer, selection.train, passages, settings, checkpoints))
     description = Description(
         tenor_version=VERSION,

@@ -10,12 +10,13 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.control.options import Options
+from tenor.control.template_arguments import check_storable
 from tenor.data.examples import Example
 from tenor.models.chat import TemplateArguments, overridden, with_fixed_date, with_template_arguments, without_thinking
 from tenor.models.encoding import Encoded, encode_example
+from tenor.models.fingerprint import model_checksum
 from tenor.models.head import Head
 from tenor.models.loading import base_model, context_length, load_model, load_tokenizer, model_revision
-from tenor.models.records import BaseModelRecord
 from tenor.runtime.checkpoints import CheckpointStore
 from tenor.runtime.errors import TenorError
 from tenor.runtime.version import VERSION
@@ -46,6 +47,7 @@ def open_for_training(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """As `open_model`, with a tokenizer that renders every chat of the job alike."""
     model, tokenizer = open_model(model, tokenizer, device, dtype, revision)
+    check_storable(template_arguments, tokenizer)
     if not tokenizer.chat_template:
         if template_arguments:
             raise TenorError("This model has no chat template to take arguments. Leave --template-argument out.")
@@ -78,9 +80,9 @@ def encoder(
 
 @contextmanager
 def checkpoints_in(
-    folder: str | os.PathLike[str] | None, base: BaseModelRecord, model: PreTrainedModel, seed: int
+    folder: str | os.PathLike[str] | None, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int
 ) -> Iterator[CheckpointStore]:
     """With no `folder`, a temporary one. Files that are mapped into memory stay readable after it is deleted."""
-    identity = VERSION, base.fingerprint, str(model.dtype), seed
+    identity = (VERSION, model_checksum(model, tokenizer), seed) if folder else None
     with TemporaryDirectory(prefix="tenor-", ignore_cleanup_errors=True) as scratch:
         yield CheckpointStore(Path(folder or scratch).expanduser(), identity)

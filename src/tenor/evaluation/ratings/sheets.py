@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 
 import xlsxwriter
@@ -13,7 +14,7 @@ from tenor.data.table import is_blank
 from tenor.evaluation.ratings.key import KEY_FILE, Item, Key
 from tenor.evaluation.records import Record
 from tenor.models.encoding import prompt_text
-from tenor.runtime.atomic_files import check_folder_target, staging_folder
+from tenor.runtime.atomic_files import check_folder_target, replacing_folder
 from tenor.runtime.errors import TenorError, shortened
 from tenor.runtime.logging import logger
 
@@ -33,7 +34,7 @@ def write_sheets(
 ) -> Key:
     """One sample from every system for each of up to `prompts` shared prompts, in another order for each rater."""
     # Never over an earlier study, whose key may be all that gives meaning to sheets still with raters.
-    check_folder_target(folder, "study", replaceable=False)
+    check_folder_target(folder, "study")
     names = [plain_name(name) for name in [*_COLUMNS, *questions]]
     if len(set(names)) < len(names):
         raise TenorError("Give each question a name of its own, other than item, prompt and continuation.")
@@ -55,11 +56,10 @@ def write_sheets(
     named = {f"T{number}": entry for number, entry in zip(numbers, entries, strict=True)}
     key = Key(systems=list(systems), questions=questions, scale=scale, items={n: e[0] for n, e in named.items()})
     rows = [(name, prompt, text) for name, (_, prompt, text) in named.items()]
-    with staging_folder(folder.resolve()) as staged:
+    with replacing_folder(folder, "study", KEY_FILE) as staged:
         (staged / KEY_FILE).write_text(key.model_dump_json(indent=1), encoding="utf-8")
         for rater in range(1, raters + 1):
             _write_workbook(staged / f"rater-{rater}.xlsx", draw.sample(rows, len(rows)), key)
-        staged.replace(folder.resolve())
     return key
 
 
@@ -80,7 +80,8 @@ def _by_prompt(records: Sequence[Record]) -> dict[tuple[str, int], list[str]]:
 def _write_workbook(path: Path, rows: Sequence[Sequence[str]], key: Key) -> None:
     """Every cell is stored, and formatted, as text, so none opens as a formula or a link whatever it begins with."""
     low, high = key.scale
-    with xlsxwriter.Workbook(path) as book:
+    # In memory, since xlsxwriter hides a failed write in errors of its own and leaves its temporary files behind.
+    with xlsxwriter.Workbook(content := BytesIO(), {"in_memory": True}) as book:
         sheet = book.add_worksheet("Ratings")
         wrapped = book.add_format({"text_wrap": True, "valign": "top", "num_format": "@", "quote_prefix": True})
         bold = book.add_format({"bold": True, "num_format": "@"})
@@ -98,6 +99,7 @@ def _write_workbook(path: Path, rows: Sequence[Sequence[str]], key: Key) -> None
         rule = {"validate": "integer", "criteria": "between", "minimum": low, "maximum": high}
         sheet.data_validation(top + 1, len(_COLUMNS), top + len(rows), len(_COLUMNS) + len(key.questions) - 1, rule)
         sheet.freeze_panes(top + 1, 0)
+    path.write_bytes(content.getvalue())
 
 
 def read_sheets(

@@ -25,8 +25,9 @@ from tenor.methods.common.calibration import (
 from tenor.methods.common.guiders import GuiderOptions, resolve_auto, restore_guider, train_guiders
 from tenor.methods.common.reading import read_states
 from tenor.methods.common.train_loop import sample_texts
+from tenor.methods.common.tuning import under_prefix
 from tenor.models.encoding import Encoded
-from tenor.models.fingerprint import vocabulary_hash
+from tenor.models.fingerprint import check_weights, vocabulary_hash, weight_samples
 from tenor.models.head import Head
 from tenor.models.loading import load_model, load_tokenizer, model_name
 from tenor.runtime.errors import TenorError
@@ -59,6 +60,10 @@ def is_likely(log_probs: Tensor, mass: float) -> Tensor:
         size *= 8
 
 
+# Samples of the weights of `expert_model`, which the control names and does not hold.
+_SOURCE = "expert_model."
+
+
 class DExpertsOptions(GuiderOptions):
     expert_model: str | None = Field(
         None, description="A smaller model with the same tokenizer to make the experts from. Unset: the base model."
@@ -84,12 +89,17 @@ class DExperts(Method[DExpertsOptions]):
         if options.alpha == "auto":
             experts = [restore_guider(source, options, weights, label) for label in range(len(job.texts))]
             options = options.model_copy(update={"alpha": _alpha(job.model, experts, sample_texts(job.texts, PLACES))})
+        if name:
+            weights |= {_SOURCE + key: torch.tensor(values) for key, values in weight_samples(source).items()}
         return Trained(weights, options.model_copy(update={"expert_model": model_name(source) if name else None}))
 
     def bind(
         self, trained: Trained[DExpertsOptions], labels: Sequence[str], model: PreTrainedModel
     ) -> LogitsIntervention:
         options, source = trained.options, _expert_source(model, trained.options)
+        if samples := {key: values.tolist() for key, values in under_prefix(trained.weights, _SOURCE).items()}:
+            trained_for = f"The control's experts were trained from {options.expert_model}"
+            check_weights(trained_for, samples, source.config, dict(source.named_parameters()))
         experts = [restore_guider(source, options, trained.weights, label) for label in range(len(labels))]
         return _Experts(experts, measured_value("alpha", options.alpha), options.truncation)
 

@@ -26,7 +26,7 @@ from tenor.methods.common.tuning import (
 )
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded
-from tenor.models.fingerprint import record_model
+from tenor.models.fingerprint import model_checksum
 from tenor.models.head import Head
 from tenor.runtime.optimiser import Optimiser
 from tenor.runtime.progress import Advance, progress
@@ -132,7 +132,7 @@ def train_guiders(
 ) -> dict[str, Tensor]:
     """The weights of every label's guider, made from `model`."""
     weights: dict[str, Tensor] = {}
-    source = record_model(model, job.tokenizer).fingerprint
+    source = None if model is job.model else model_checksum(model)
     with progress(title, options.guider_epochs * token_count(job.texts)) as advance:
 
         def train(label: str) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from tenor.methods.grace.equations import MAX_LAMBDA, confident_labels, schedule
 from tenor.methods.grace.options import GraceOptions
 from tenor.methods.grace.repository import Repository
 from tenor.methods.grace.shards import Encoders, Space, item_count, likeliest_next, score_shard
+from tenor.models.fingerprint import model_checksum
 from tenor.models.head import Head
 from tenor.runtime.checkpoints import CheckpointStore
 from tenor.runtime.logging import logger
@@ -80,7 +81,8 @@ class Retriever:
     def attributes_of(self, repository: Repository) -> Tensor:
         """vᶜ [items, labels] by this control's discriminator. Another control's items are scored once, and cached."""
         if repository not in self._attributes_of:
-            checkpoints = CheckpointStore(cached_assets_path("tenor", "grace", "attributes"), digest(self._weights))
+            identity = digest(self._weights), model_checksum(self.encoders.generator)
+            checkpoints = CheckpointStore(cached_assets_path("tenor", "grace", "attributes"), identity)
             attributes = {_text_checksum(part): part.tensors["attributes"] for part in self.repository.parts}
             shards = [(_text_checksum(part), part.tensors) for part in repository.parts]
             unscored = [

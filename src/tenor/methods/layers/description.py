@@ -15,6 +15,7 @@ from tenor.methods.layers.guidance import guided_targets
 from tenor.methods.layers.targets import Targets
 from tenor.methods.layers.teacher import Exercise, Teacher
 from tenor.models.encoding import Encoded, as_chat, encode_prompt, plain_tokens, with_system
+from tenor.models.fingerprint import model_checksum
 from tenor.models.head import Head
 from tenor.models.loading import context_length
 
@@ -44,7 +45,8 @@ class DescriptionTeacher(Teacher):
         self._quoted = torch.tensor(plain_tokens(self._tokenizer, f" {description}"))
         texts = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
         self._asides = torch.tensor([token for token, text in enumerate(texts) if _ASIDE.match(text)], dtype=torch.long)
-        self.labels, self.identity = [label], description
+        self.labels = [label]
+        self.identity = [description, None if self._writer is model else model_checksum(*writer)]
         limits = [limit for each in (model, self._writer) if (limit := context_length(each))]
         added = len(self._context("Hello", description)) - len(self._context("Hello", None))
         # A description may tokenize a little differently beside another prompt.

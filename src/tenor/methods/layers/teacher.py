@@ -61,7 +61,7 @@ class ControlTeacher(Teacher):
         self._model = model
         self._steers = [bind_steer(control.toward(label), model) for label in control.labels]
         self.labels = control.labels
-        self.identity = [control._weights, [part.sha256 for part in control._parts.values()], control.options]
+        self.identity = control._identity()
         self.room = context_limit(model, self._steers[0])
 
     def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
