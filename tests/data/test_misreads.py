@@ -128,6 +128,11 @@ def test_a_cell_that_is_a_columns_name_is_not_a_header(write):
             read_prompts(write("b.csv", content))
 
 
+def test_a_file_with_no_prompts_is_named(write):
+    with pytest.raises(TenorError, match=r"a\.csv has no prompts"):
+        read_prompts(write("a.csv", "id,prompt\n"))
+
+
 def test_answers_as_numpy_prints_them(write):
     assert read_questions(write("a.csv", "prompt,answers\nSum?,['4' 'four']\n")) == [("Sum?", ("4", "four"))]
 
@@ -185,7 +190,9 @@ def test_lines_documents_and_packed_files_have_limits(write, tmp_path, monkeypat
     monkeypatch.setattr(json_files, "MAX_JSON", 100)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/workbook.xml", " " * 10**6)
+    pd.DataFrame([{"text": "a" * 1000, "label": "a"}] * 1000).to_parquet(tmp_path / "a.parquet")
     for source, message in {
+        tmp_path / "a.parquet": "unpacks to",
         write("a.txt", "a\n" + "b" * 101): "line 2: the line is over the limit",
         write("a.json", json.dumps(ROWS * 9)): "Save it as JSON Lines",
         write("a.csv.gz", gzip.compress(b"a,b\n" * 10**5)): "unpacks to",

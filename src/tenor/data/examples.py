@@ -78,7 +78,10 @@ def read_examples(
         )
     if len(by_label) < 2:
         found = f"only one label, {listed(by_label)}" if by_label else "no row with both a text and a label"
-        raise TenorError(f"The data has {found}. Training learns from a contrast: give texts of at least two labels.")
+        name = layouts[0].source if len(layouts) == 1 else "the data"
+        raise TenorError(
+            f"Found {found} in {name}. Training learns from a contrast: give texts of at least two labels."
+        )
     result = LabelledData(dict(sorted(by_label.items())), skipped.total(), layouts)
     counts = ", ".join(f"{shortened(label)} {count:,}" for label, count in result.counts.items())
     logger.info(f"Read {_rows(sum(result.counts.values()))}: {counts}.")
@@ -124,7 +127,7 @@ def read_corpus(
 
 def read_prompts(data: Any, encoding: str | None = None) -> list[Prompt]:
     if not (prompts := [prompt for prompt, _ in read_prompt_rows(data, encoding)]):
-        raise TenorError("The prompts file has no prompts.")
+        raise TenorError(f"{shortened(data, 200)} has no prompts. Add some below the header.")
     return prompts
 
 

@@ -21,7 +21,7 @@ NumberedCells = tuple[int, Sequence[Any]]
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
-_ROWS_BEFORE_HEADER = 50
+_ROWS_BEFORE_HEADER, _LINES_A_TRIAL = 50, 10_000
 
 
 def read_delimited(file: DataFile, roles: Sequence[Role]) -> Table:
@@ -88,11 +88,14 @@ def _merged_rows(sheet: Sheet) -> list[SparseRow]:
 
 def _dense(rows: list[SparseRow], columns: set[int]) -> Iterator[NumberedCells]:
     ordered = sorted(columns)
-    return ((line, [cells.get(column) for column in ordered]) for line, cells in rows)
+    # Each row stops at its own last cell, since a header may run on for thousands of unused columns.
+    for line, cells in rows:
+        yield line, [cells.get(column) for column in ordered[: bisect_right(ordered, max(cells))]]
 
 
 def _cells(file: DataFile, separator: str, quoted: bool = True, strict: bool = True) -> Iterator[NumberedCells]:
-    lines: Iterable[str] = file.lines()
+    # A trial of a separator reads only so far, since a quotation mark may be open to the end of the file.
+    lines: Iterable[str] = islice(file.lines(), None if strict else _LINES_A_TRIAL)
     if quoted and separator != "\t":
         lines = _without_space_after_quotes(lines, separator)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -114,7 +117,7 @@ def _cells(file: DataFile, separator: str, quoted: bool = True, strict: bool = T
 def _without_space_after_quotes(lines: Iterable[str], separator: str) -> Iterator[str]:
     """Typed files have `"text" , label`. An even run of quotation marks is inside a cell, and is left alone."""
     after_quote = re.compile(rf'(?<!")("(?:"")*) +(?={re.escape(separator)}|\r|$)')
-    return (after_quote.sub(r"\1", line) for line in lines)
+    return (after_quote.sub(r"\1", line) if '" ' in line else line for line in lines)
 
 
 def _opening(file: DataFile, separator: str) -> list[NumberedCells]:

@@ -171,8 +171,9 @@ def _open_dataset_folder(
         if file.suffix == ".arrow":
             with _datasets(f"{file} cannot be read", "Copy it again, or write FOLDER") as datasets:
                 shard = datasets.Dataset.from_file(str(file))
-        opened = [_from_dataset(str(file), shard, roles)] if file.suffix == ".arrow" else None
-        for table in opened or _open_file(DataFile(file, encoding), roles):
+            yield _from_dataset(str(file), shard, roles)
+            continue
+        for table in _open_file(DataFile(file, encoding), roles):
             yield replace(table, class_names={**_class_names(builder.info.features), **table.class_names})
 
 
@@ -203,7 +204,11 @@ def _read_parquet(file: DataFile, roles: Sequence[Role]) -> Table:
                 groups = map(opened.metadata.row_group, range(opened.num_row_groups))
                 file.check_unpacked_size(sum(group.total_byte_size for group in groups))
                 yield opened.schema_arrow
-                yield from chain.from_iterable(batch.to_pylist() for batch in opened.iter_batches(1024))
+                # A repeated value is stored once, so the true size shows only in the reading, a few rows at a time.
+                size = 0
+                for batch in opened.iter_batches(16, use_threads=False):
+                    file.check_unpacked_size(size := size + batch.nbytes)
+                    yield from batch.to_pylist()
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise TenorError(f"{file} cannot be read as Parquet ({first_line(error)}). Copy it again.") from error
 

@@ -11,6 +11,7 @@ _TAGS = [
     ("<|begin_of_thought|>", "<|end_of_thought|>"),
 ]
 _OPENING, _CLOSING = (re.compile("|".join(map(re.escape, side)), re.IGNORECASE) for side in zip(*_TAGS, strict=True))
+_NOT_SPACE = re.compile(r"\S")
 # The tags that some models put around the reply that follows a thought.
 _WRAPPED = re.compile(
     r"(?s)(?:<answer>|<\|START_RESPONSE\|>|<\|begin_of_solution\|>)(.*)"
@@ -29,7 +30,7 @@ def without_thought(text: str) -> str:
     while _OPENING.match(text, start):
         if not (end := _CLOSING.search(text, start)):
             return ""
-        start = re.compile(r"\S|\Z").search(text, end.end()).start()  # type: ignore[union-attr]
+        start = following.start() if (following := _NOT_SPACE.search(text, end.end())) else len(text)
     # A template that opens the thought itself leaves only the closing tag in the reply.
     if not start and (end := _CLOSING.search(text)) and not _OPENING.search(text, 0, end.start()):
         is_mention = re.fullmatch(r"""\w |.?[`"'(]""", text[max(0, end.start() - 2) : end.start()])
