@@ -15,6 +15,8 @@ from tenor.server.protection import Access
 from tenor.server.served_model import ServedModel
 from tests import tiny
 
+OWNER_KEY = "mine"
+
 
 def named(control, name):
     return Control(control._description, control._weights, name, control._parts)
@@ -25,7 +27,7 @@ def running(model=None, controls=None, chat=True, key=None, hosts=(), origins=()
     if model is None:
         model, controls = tiny.trained()[0], [named(tiny.trained()[1], "kind")]
     served = ServedModel(model, tokenizer or tiny.tokenizer(chat), controls)
-    app = build_app(served, Limits(**limits), Access.parse("127.0.0.1", key, False, hosts, origins))
+    app = build_app(served, Limits(**limits), Access.parse("127.0.0.1", key, False, hosts, origins, OWNER_KEY))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     with listening_socket("127.0.0.1", 0) as socket:
         port = socket.getsockname()[1]
@@ -33,7 +35,7 @@ def running(model=None, controls=None, chat=True, key=None, hosts=(), origins=()
         url = f"http://127.0.0.1:{port}"
         try:
             with openai.OpenAI(base_url=f"{url}/v1", api_key=key or "unused", max_retries=0) as client:
-                yield SimpleNamespace(url=url, port=port, client=client)
+                yield SimpleNamespace(url=url, owners_url=f"{url}/#owner={OWNER_KEY}", port=port, client=client)
         finally:
             server.should_exit = True
             thread.join()

@@ -30,7 +30,7 @@ def page():
 
 
 def begin(page, server, tokens=12):
-    page.goto(server.url)
+    page.goto(server.owners_url)
     expect(page.locator("#generate")).to_be_enabled()
     page.get_by_label("Tokens").fill(str(tokens))
     page.get_by_label("Seed").fill("5")
@@ -65,7 +65,7 @@ def test_it_works_by_keyboard_at_phone_width_and_keeps_text_as_text(page, serve,
     model, control = tiny.trained("grace")
     server, requested = serve(model, [named(control, MARKUP)], chat=False, key="sesame"), []
     page.on("request", lambda request: requested.append(request.url))
-    page.goto(server.url)
+    page.goto(server.owners_url)
     expect(page.get_by_role("alert")).to_contain_text("needs an API key")
     page.keyboard.type("sesame\n")
     page.get_by_role("slider", name="letters").press("PageUp")
@@ -166,6 +166,19 @@ def test_a_described_voice_is_shown_beside_its_system_prompt_and_with_its_warnin
     page.get_by_role("radio", name="System prompt").check()
     body = selected_request(page)
     assert (body["messages"][0], body["steer"]) == ({"role": "system", "content": "1234 5678"}, {})
+
+
+def test_a_guest_can_steer_and_the_owners_address_then_shows_the_description(page, serve):
+    model = tiny.literate_model()
+    page.goto((server := serve(model, [named(tiny.train(model, "layers", chat=True, describe="1234 5678"), "v")])).url)
+    page.get_by_label("Tokens").fill("4")
+    expect(page.locator("#guest")).to_be_visible()
+    generate(page, "Hi")
+    assert titles(page) == ["Base model", "Steer: digits 1"]
+    page.goto(server.owners_url)
+    expect(page.locator("#guest")).to_be_hidden()
+    generate(page)
+    assert "System prompt" in titles(page) and "owner" not in page.url
 
 
 def test_each_fault_is_named_and_loses_nothing(page, serve):

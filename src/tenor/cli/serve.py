@@ -21,6 +21,10 @@ def serve(
         str | None, Option(metavar="KEY", envvar="TENOR_API_KEY", help="Clients must send this as a bearer token.")
     ] = None,
     no_api_key: Annotated[bool, Option("--no-api-key", help="Listen beyond this machine with no key.")] = False,
+    owner_key: Annotated[
+        str | None,
+        Option(metavar="KEY", envvar="TENOR_OWNER_KEY", help="Shows descriptions and corpora. Unset: a random one."),
+    ] = None,
     allow_host: Annotated[
         list[str] | None, Option(metavar="NAME", help="A name that clients reach the server by. Repeatable.")
     ] = None,
@@ -56,7 +60,7 @@ def serve(
     from tenor.server.listening import listening_socket, run
     from tenor.server.protection import Access
 
-    access = Access.parse(host, api_key, no_api_key, allow_host or [], allow_origin or [])
+    access = Access.parse(host, api_key, no_api_key, allow_host or [], allow_origin or [], owner_key)
     with listening_socket(host, port) as socket:
         from tenor.cli.steers import load_base, load_controls
         from tenor.server.app import build_app
@@ -71,4 +75,4 @@ def serve(
             loaded = load_controls(controls or [], flags.parse_settings(settings))
             served = ServedModel(*load_base(loaded, model, device, dtype, revision), loaded)
             app = build_app(served, limits, access)
-        run(app, socket, served.name, shutdown_seconds)
+        run(app, socket, served.name, access.owner_key, shutdown_seconds)

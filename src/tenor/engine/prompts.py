@@ -13,8 +13,8 @@ from tenor.data.samples import Prompt
 from tenor.engine.rng import row_key
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
-from tenor.models.chat import TemplateArguments, with_template_arguments
-from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, encode_prompt, prompt_text, with_system
+from tenor.models.chat import TemplateArguments, open_reply, with_template_arguments
+from tenor.models.encoding import encode_prompt, is_far_longer, with_system
 from tenor.models.loading import context_length
 from tenor.runtime.errors import TenorError, shortened
 
@@ -95,16 +95,22 @@ class PromptEncoder:
         return (Sequence(tokens, steer, index, sample, row_key(prompt_key, sample)) for sample in range(self._n))
 
     def tokens(
-        self, index: int, prompt: Prompt, steer: BoundSteer, arguments: TemplateArguments | None = None
+        self,
+        index: int,
+        prompt: Prompt,
+        steer: BoundSteer,
+        arguments: TemplateArguments | None = None,
+        most: int | None = None,
     ) -> list[int]:
         prompt = with_system(prompt, self._system, self._chat)
-        most = self._limit_of(steer) or MAX_PROMPT_WITH_NO_CONTEXT
-        if (characters := len(prompt_text(prompt))) > most * MAX_CHARACTERS_A_TOKEN:
+        most = most or self._limit_of(steer) or MAX_PROMPT_WITH_NO_CONTEXT
+        tokenizer = with_template_arguments(self._tokenizer, arguments or {})
+        text = prompt if isinstance(prompt, str) else open_reply(tokenizer, prompt)
+        if is_far_longer(tokenizer, text, most):
             raise PromptTooLong(
-                f"Prompt {index + 1} is too long: {characters:,} characters, for a context of {most:,} tokens. "
+                f"Prompt {index + 1} is too long: {len(text):,} characters, for a context of {most:,} tokens. "
                 "Shorten it."
             )
-        tokenizer = with_template_arguments(self._tokenizer, arguments or {})
         return self.checked(index, encode_prompt(tokenizer, prompt, self._chat), steer)
 
     def checked(self, index: int, tokens: list[int], steer: BoundSteer) -> list[int]:

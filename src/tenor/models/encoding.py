@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from tenor.runtime.errors import TenorError
 _STAND_IN_REQUEST = "Say something."
 # No vocabulary averages tokens this long, so text past it can be cut or refused without being tokenized.
 MAX_CHARACTERS_A_TOKEN = 32
+# Tokenizing takes about 250 bytes a token, so a long text is first counted in slices of this many characters.
+_SLICE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def encode_example(
     tokenizer: PreTrainedTokenizerBase, text: str, prompt: Prompt | None, chat: bool, max_length: int
 ) -> Encoded:
     """A chat model reads the text as the assistant's turn, end of turn included. Any other continues the prompt."""
-    text = text[: max_length * MAX_CHARACTERS_A_TOKEN]
+    most_characters = max_length * MAX_CHARACTERS_A_TOKEN
+    text = text[:most_characters]
     if chat:
         messages = as_chat(prompt or _STAND_IN_REQUEST)
         opening, (before, after) = open_reply(tokenizer, messages), around_reply(tokenizer, messages)
@@ -72,11 +75,13 @@ def encode_example(
         # A text is learned where generation would put it, whatever else a complete turn has before its reply.
         gap = before.removeprefix(opening)
         reply = (gap if gap.isspace() else "") + text + after
+        if len(opening) > _SLICE + most_characters:
+            opening = opening[:_SLICE] + opening[-most_characters:]
         context, tokens = plain_tokens(tokenizer, opening), plain_tokens(tokenizer, reply.rstrip())
         # The template's own opening, such as its system prompt, does not count as the prompt.
         fixed = _fixed_opening(tokenizer, context) if len(context) > max_length else 0
     else:
-        lead = prompt_text(prompt) if prompt else ""
+        lead = prompt_text(prompt)[-most_characters:] if prompt else ""
         context = [start_token(tokenizer), *plain_tokens(tokenizer, lead)]
         tokens = plain_tokens(tokenizer, f" {text}" if lead else text)
         fixed = 0
@@ -95,6 +100,16 @@ def prompt_text(prompt: Prompt) -> str:
 
 def plain_tokens(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def is_far_longer(tokenizer: PreTrainedTokenizerBase, text: str, most_tokens: int) -> bool:
+    """True only of a text that is surely over the limit. It stops counting there, so it needs little memory."""
+    if len(text) > most_tokens * MAX_CHARACTERS_A_TOKEN:
+        return True
+    slices = (text[end - _SLICE : end] for end in range(_SLICE, len(text), _SLICE))
+    # A cut through a token makes it several.
+    counts = accumulate(len(plain_tokens(tokenizer, each)) - MAX_CHARACTERS_A_TOKEN for each in slices)
+    return any(count > most_tokens for count in counts)
 
 
 def pad_left(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:

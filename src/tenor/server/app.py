@@ -71,19 +71,19 @@ def _api(served: ServedModel, worker: Worker, limits: Limits, access: Access) ->
     api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
     @api.get("/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": served.listing()})
+    async def models(request: Request) -> Response:
+        return json_response({"object": "list", "data": served.listing(access.is_owner(request.headers))})
 
     @api.get("/models/{name:path}")
     async def model(name: str) -> Response:
         return json_response(served.describe(name))
 
     @api.post("/completions")
-    async def complete() -> Response:
-        return Exchange(CompletionBody, served, worker, limits)
+    async def complete(request: Request) -> Response:
+        return Exchange(CompletionBody, served, worker, limits, access.is_owner(request.headers))
 
     @api.post("/chat/completions")
-    async def chat() -> Response:
-        return Exchange(ChatBody, served, worker, limits)
+    async def chat(request: Request) -> Response:
+        return Exchange(ChatBody, served, worker, limits, access.is_owner(request.headers))
 
     return api

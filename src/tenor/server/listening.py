@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from urllib.parse import quote
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,7 +19,7 @@ def listening_socket(host: str, port: int) -> socket.socket:
         raise TenorError(f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port.") from error
 
 
-def run(app: ASGIApp, listening: socket.socket, name: str, shutdown_seconds: int) -> None:
+def run(app: ASGIApp, listening: socket.socket, name: str, owner_key: str, shutdown_seconds: int) -> None:
     """Serve until SIGTERM or Ctrl-C. Requests in flight then get `shutdown_seconds` to finish, and are cut off."""
     host, port = listening.getsockname()[:2]
     # Each connection inherits this, so that a token is sent without waiting for the next.
@@ -27,7 +28,7 @@ def run(app: ASGIApp, listening: socket.socket, name: str, shutdown_seconds: int
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: None)
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    logger.info(f"Serving {name} at {address}/v1, with a playground at {address}/")
+    logger.info(f"Serving {name} at {address}/v1, with your playground at {address}/#owner={quote(owner_key)}")
     config = uvicorn.Config(
         app, log_level="warning", ws="none", server_header=False, timeout_graceful_shutdown=shutdown_seconds
     )

@@ -8,10 +8,10 @@ from tenor.engine.prompts import PromptEncoder, PromptTooLong, context_limit, de
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
 from tenor.models.chat import check_template_arguments
-from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, prompt_text
+from tenor.models.encoding import prompt_text
 from tenor.models.head import head_shape
 from tenor.server.errors import ApiError
-from tenor.server.limits import NEW_TOKENS_WITH_NO_CONTEXT, Limits
+from tenor.server.limits import MAX_ECHOED_LOG_PROBS, NEW_TOKENS_WITH_NO_CONTEXT, Limits
 from tenor.server.schema import Body, ChatBody, TokenIds
 from tenor.server.served_model import ServedModel
 
@@ -37,6 +37,11 @@ def prepare(body: Body, served: ServedModel, limits: Limits) -> Prepared:
     if strange := [token for token in body.logit_bias if token >= head_shape(served.model)[0]]:
         raise ApiError(400, f"logit_bias has the token {strange[0]}, which the model lacks.", "logit_bias")
     sequences = _sequences(body, served, limits)
+    if body.echoes and body.top_tokens is not None:
+        listed = sum(len(sequence.prompt_tokens) for sequence in sequences) * (body.top_tokens + 1)
+        if listed > MAX_ECHOED_LOG_PROBS:
+            message = f"The echo would list {listed:,} log-probabilities, and the limit is {MAX_ECHOED_LOG_PROBS:,}."
+            raise ApiError(400, f"{message} Lower logprobs or n, or send fewer prompts.", "logprobs")
     echoes = [
         served.tokenizer.decode(each.ids, clean_up_tokenization_spaces=False)
         if isinstance(each, TokenIds)
@@ -64,10 +69,8 @@ def _sequences(body: Body, served: ServedModel, limits: Limits) -> list[Sequence
         try:
             if isinstance(prompt, TokenIds):
                 tokens = encoder.checked(index, prompt.ids, steer)
-            elif len(prompt_text(prompt)) > most * MAX_CHARACTERS_A_TOKEN:
-                raise too_long
             else:
-                tokens = encoder.tokens(index, prompt, steer, arguments)
+                tokens = encoder.tokens(index, prompt, steer, arguments, most)
         except PromptTooLong:
             raise too_long from None
         if len(tokens) > most:

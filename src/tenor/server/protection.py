@@ -1,8 +1,8 @@
-"""Who may reach the server: by which name, from which page, and with which key."""
+"""Who may reach the server: by which name, from which page, and with which key. And who its owner is."""
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Self
 from urllib.parse import urlsplit
@@ -19,9 +19,19 @@ class Access:
     api_key: str | None = None
     hosts: frozenset[str] = frozenset({"localhost"})
     origins: frozenset[str] = frozenset()
+    # A caller's address cannot tell the owner from a client: behind a proxy, every request comes from this machine.
+    owner_key: str = field(default_factory=secrets.token_urlsafe)
 
     @classmethod
-    def parse(cls, host: str, api_key: str | None, no_key: bool, hosts: Sequence[str], origins: Sequence[str]) -> Self:
+    def parse(
+        cls,
+        host: str,
+        api_key: str | None,
+        no_key: bool,
+        hosts: Sequence[str],
+        origins: Sequence[str],
+        owner_key: str | None = None,
+    ) -> Self:
         address, api_key = _address(host), (api_key or "").strip() or None
         if api_key and no_key:
             raise TenorError(
@@ -35,7 +45,8 @@ class Access:
         if wrong := [origin for origin in origins if origin != "*" and "://" not in origin]:
             raise TenorError(f"--allow-origin takes a site such as https://example.com, or *, not {wrong[0]!r}.")
         names = frozenset(_host_name(name.split("://")[-1]) for name in ("localhost", host, *hosts)) - {""}
-        return cls(api_key, names, frozenset(origin.lower().rstrip("/") for origin in origins))
+        sites = frozenset(origin.lower().rstrip("/") for origin in origins)
+        return cls(api_key, names, sites, (owner_key or "").strip() or secrets.token_urlsafe())
 
     def check_place(self, headers: Headers) -> None:
         """A page can point a name of its own at this machine, but cannot make a browser send an address as its name."""
@@ -50,6 +61,10 @@ class Access:
         sent = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if self.api_key and not secrets.compare_digest(sent, self.api_key.encode()):
             raise ApiError(401, "The API key is missing or wrong. Send it as a bearer token.", code="invalid_api_key")
+
+    def is_owner(self, headers: Headers) -> bool:
+        """Only the owner may read what controls were made from: descriptions, corpora and training's warnings."""
+        return secrets.compare_digest(headers.get("tenor-owner-key", "").encode("latin-1"), self.owner_key.encode())
 
 
 class PlaceCheck:

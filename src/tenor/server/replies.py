@@ -13,9 +13,13 @@ from tenor.server.jobs import Job, Piece
 from tenor.server.schema import Body, ChatBody
 from tenor.server.served_model import ServedModel
 
+# The parts of a token's explanation that are a corpus's own words.
+_FROM_THE_CORPUS = {"sources", "next_words"}
+
 
 class Reply:
-    def __init__(self, body: Body, served: ServedModel, job: Job) -> None:
+    def __init__(self, body: Body, served: ServedModel, job: Job, for_owner: bool) -> None:
+        self._withheld = set() if for_owner else _FROM_THE_CORPUS
         self._body, self._job, self._is_chat = body, job, isinstance(body, ChatBody)
         identity = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         kind = "chat.completion" + ".chunk" * body.stream if self._is_chat else "text_completion"
@@ -46,7 +50,10 @@ class Reply:
     def _choice(self, piece: Piece) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": piece.index, "logprobs": None, "finish_reason": piece.finish_reason}
         if piece.explanation is not None:
-            choice["explanation"] = piece.explanation
+            choice["explanation"] = [
+                {name: [] if name in self._withheld else value for name, value in token.items()}
+                for token in piece.explanation
+            ]
         if piece.log_probs is not None and self._is_chat:
             choice["logprobs"] = {"content": list(map(self._chat_log_probs, piece.log_probs)), "refusal": None}
         elif piece.log_probs is not None:

@@ -12,7 +12,13 @@ from tenor.data.samples import Prompt
 from tenor.data.values import as_prompt
 from tenor.runtime.errors import TenorError, shortened
 from tenor.server.errors import ApiError
-from tenor.server.limits import MAX_BIASED_TOKENS, MAX_STOP_STRING_LENGTH, MAX_STOP_STRINGS, MAX_TOP_TOKENS
+from tenor.server.limits import (
+    MAX_BIASED_TOKENS,
+    MAX_MESSAGES,
+    MAX_STOP_STRING_LENGTH,
+    MAX_STOP_STRINGS,
+    MAX_TOP_TOKENS,
+)
 
 _MAX_LABELS_IN_A_STEER = 256
 # These tell OpenAI about the caller, and change no answer.
@@ -112,7 +118,7 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_TOKENS)
 

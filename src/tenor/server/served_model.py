@@ -46,7 +46,7 @@ class ServedModel:
         self.steer(model, None)
         return {"id": model, "object": "model", "created": self._created, "owned_by": "tenor"}
 
-    def listing(self) -> list[dict[str, Any]]:
+    def listing(self, for_owner: bool) -> list[dict[str, Any]]:
         """The base model with its controls, and then each label at strength 1 as a model of its own."""
         controls: list[dict[str, Any]] = [
             {
@@ -54,8 +54,10 @@ class ServedModel:
                 "method": control.method,
                 "labels": [shortest_name(self._controls, control, label) for label in control.labels],
                 "max_strength": control._method.max_strength,
-                "description": control._description.data.described_as,
-                "warnings": control._description.checks.warnings,
+                "is_described": control._description.data.described_as is not None,
+                "description": control._description.data.described_as if for_owner else None,
+                # They can quote the training rows.
+                "warnings": control._description.checks.warnings if for_owner else [],
             }
             for control in self._controls
         ]
@@ -66,7 +68,8 @@ class ServedModel:
             for label in control["labels"]
             if "," not in label
         ]
-        return [base | {"controls": controls, "chat": bool(self.tokenizer.chat_template)}, *steered]
+        about = {"controls": controls, "chat": bool(self.tokenizer.chat_template), "is_owner": for_owner}
+        return [base | about, *steered]
 
     def _in_name(self, model: str) -> list[tuple[str, float]]:
         if model == self.name:

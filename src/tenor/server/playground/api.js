@@ -4,6 +4,19 @@ import { byId } from "./dom.js";
 const CUT_OFF = "The connection closed before the text was finished.";
 const FIELD_NAMES = { max_tokens: "Tokens", temperature: "Temperature", repetition_penalty: "Repetition penalty" };
 
+// The address that tenor serve prints holds the owner's key. It leaves the address bar, so a copied link has none.
+function ownerKey() {
+  const given = new URLSearchParams(location.hash.slice(1)).get("owner");
+  if (given) {
+    sessionStorage.setItem("tenor-owner-key", given);
+    history.replaceState(null, "", location.pathname);
+  }
+  return sessionStorage.getItem("tenor-owner-key");
+}
+
+// A header holds bytes, and fetch would refuse a character past Latin-1.
+const asHeader = (text) => String.fromCharCode(...new TextEncoder().encode(text));
+
 export async function baseModel() {
   const { data } = await (await call("v1/models")).json();
   return data[0];
@@ -31,8 +44,8 @@ export async function* stream(response) {
 
 export async function call(path, body, signal) {
   const [key, headers] = [byId("key").value.trim(), { "Content-Type": "application/json" }];
-  // A header holds bytes, and fetch would refuse a character past Latin-1.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (key) headers.Authorization = `Bearer ${asHeader(key)}`;
+  if (ownerKey()) headers["Tenor-Owner-Key"] = asHeader(ownerKey());
   const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await fetch(path, request).catch(() => {
     throw new Error("The server cannot be reached. Is tenor serve still running?");

@@ -42,6 +42,7 @@ export function setUpForm(model, earlier) {
   }
   const none = element("p", { className: "hint" }, "There is nothing to steer with. Start the server with --control.");
   byId("controls").replaceChildren(...(model.controls.length ? model.controls.map(sliderGroup) : [none]));
+  byId("guest").hidden = model.is_owner || !model.controls.some(({ is_described, method }) => is_described || method === "grace");
   // A lone slider has nothing to blend with by mistake, so it starts at the recommended strength.
   const first = sliders().length === 1 ? 1 : 0;
   for (const input of sliders()) setSlider(input, earlier?.strengths[input.name] ?? first);
@@ -51,9 +52,9 @@ export function resetSliders() {
   for (const input of sliders()) setSlider(input, 0);
 }
 
-function sliderGroup({ name, method, labels, max_strength, description, warnings }) {
+function sliderGroup({ name, method, labels, max_strength, is_described, warnings }) {
   // A described voice's other label is its opposite, which is the slider's left half.
-  const shown = description ? labels.slice(-1) : labels;
+  const shown = is_described ? labels.slice(-1) : labels;
   return element("fieldset", {},
     element("legend", {}, `${name} (${method})`),
     ...shown.map((label) => slider(label, Math.min(WIDEST_STRENGTH, max_strength))),

@@ -180,6 +180,8 @@ byId("request").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("generate").click();
 });
 addEventListener("keydown", ({ key }) => key === "Escape" && unpin());
+// Pasting a restarted server's address into this tab changes only its fragment, which loads nothing.
+addEventListener("hashchange", connect);
 addEventListener("pagehide", save);
 // A phone may drop a hidden page without another event.
 document.addEventListener("visibilitychange", save);
