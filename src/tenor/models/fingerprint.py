@@ -100,7 +100,11 @@ def check_weights(
 
     `vocabulary` is its size when the samples were taken, if the embeddings may have been resized since.
     """
-    if (has_adapter := bool(_adapter_weights(weights))) != bool(_adapter_weights(samples)):
+    has_adapter, had_adapter = bool(_adapter_weights(weights)), bool(_adapter_weights(samples))
+    # A LoRA that was never trained changes nothing, since its B is still zero.
+    ups = [weight for name, weight in weights.items() if ".lora_B." in name]
+    is_untrained = bool(ups) and all(_is_readable(up) and not up.any() for up in ups)
+    if has_adapter != had_adapter and not is_untrained:
         had, has = ("without", "one") if has_adapter else ("with", "none, unless it is merged")
         return _refuse(f"{trained_for} {had} an adapter, and this model has {has}.")
     found = {_bare_name(name): weight for name, weight in weights.items() if _is_readable(weight)}
