@@ -153,7 +153,8 @@ def test_sampling_through_apply_and_generate_has_one_distribution(method, tokeni
 
 @pytest.mark.filterwarnings("ignore:.*other weights")
 @every_method
-def test_it_mixes_with_another_method_in_any_order(method, tokenizer):
+def test_it_mixes_with_another_method_in_any_order(method, tokenizer, monkeypatch):
+    monkeypatch.setenv("TENOR_ALLOW_OTHER_WEIGHTS", "1")
     model, control = tiny.trained(method)
     one, other = control.toward("digits", 0.7), tiny.trained("chrt")[1].with_options(guard=40).toward("letters", 0.4)
     arguments = {"max_new_tokens": 10, "do_sample": False, "repetition_penalty": 1.2}

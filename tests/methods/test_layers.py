@@ -277,7 +277,7 @@ def test_an_option_for_descriptions_is_refused_with_another_teacher(model, contr
 def test_the_command_trains_from_a_sentence_and_compares_with_it(run, model_folder, tmp_path):
     folder, flags = tmp_path / "voice", ["--model", model_folder, "--label", "loud", *FLAGS]
     assert run("train", "--describe", "Be [bold]LOUD", *flags, "-o", folder)[0] == 0
-    assert "Be [bold]LOUD" in run("inspect", folder)[1] and r"Be \[bold\]LOUD" in (folder / "README.md").read_text()
+    assert "Be [bold]LOUD" in run("inspect", folder)[1] and "LOUD" not in (folder / "README.md").read_text()
     compare = "generate", "ab", "--control", folder, "--compare", "--max-new-tokens", 4
     assert "as a system prompt" in run(*compare, "--toward", "loud")[1]
     assert "as a system prompt" not in run(*compare, "--away-from", "loud")[1]

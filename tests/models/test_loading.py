@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import tenor
-from tenor import TenorWarning
+from tenor import TenorError
 from tenor.models.loading import load_model, load_tokenizer
 from tests import tiny
 
@@ -28,8 +28,8 @@ def test_an_adapters_folder_loads_as_its_merged_model(model_folder, tmp_path):
     assert load_tokenizer(tmp_path).get_vocab() == tiny.tokenizer().get_vocab()
 
 
-def test_an_adapter_that_a_control_was_not_trained_with_is_warned_of(model_folder, control, tokenizer):
-    with pytest.warns(TenorWarning, match="without an adapter, and this model has one"):
+def test_an_adapter_that_a_control_was_not_trained_with_is_refused(model_folder, control, tokenizer):
+    with pytest.raises(TenorError, match="without an adapter, and this model has one"):
         tenor.generate(with_adapter(model_folder), tokenizer, "a", control.toward("digits"), max_new_tokens=1)
 
 

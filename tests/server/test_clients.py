@@ -43,7 +43,8 @@ def test_token_ids_give_what_their_text_gives(server, tokenizer):
     [(["chrt"], "gpt2"), (["layers", "dexperts"], "gpt2"), (["grace"], "gpt2"), (["chrt"], "falcon_h1")],
 )
 @pytest.mark.filterwarnings("ignore:.*other weights")
-def test_an_echoed_prompt_is_scored_as_if_the_steered_model_had_written_it(serve, methods, architecture):
+def test_an_echoed_prompt_is_scored_as_if_the_steered_model_had_written_it(serve, methods, architecture, monkeypatch):
+    monkeypatch.setenv("TENOR_ALLOW_OTHER_WEIGHTS", "1")
     model = tiny.trained(methods[0], architecture)[0]
     controls = [named(tiny.trained(method, architecture)[1], method) for method in methods]
     steer = sum((each.toward("digits", 0.5) for each in controls[1:]), controls[0].toward("digits", 0.5))

@@ -66,6 +66,6 @@ def test_a_client_that_stops_reading_is_cut_off_and_others_are_served(serve, mon
 
 def test_a_reply_of_several_parts_arrives_whole(serve):
     server = serve(tiny.model("llama", max_position_embeddings=1024), [])
-    _, answer, headers = call(server, body={"prompt": "a" * 600, "n": 4, "echo": True, "logprobs": 20, "max_tokens": 0})
-    assert int(headers["content-length"]) > 2 * exchange.REPLY_PART_BYTES
-    assert [len(choice["logprobs"]["tokens"]) for choice in answer["choices"]] == [600] * 4
+    answer = call(server, body={"prompt": "a" * 1000, "n": 4, "echo": True, "logprobs": 20, "max_tokens": 0})[1]
+    assert len(json.dumps(answer["choices"][0])) > exchange.REPLY_PART_BYTES
+    assert [len(choice["logprobs"]["tokens"]) for choice in answer["choices"]] == [1000] * 4

@@ -1,17 +1,19 @@
 """One request for a completion, from its first byte to its last, or until its client leaves."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tenor.runtime.logging import logger
-from tenor.server.errors import ApiError, as_api_error, json_response
+from tenor.server.errors import ApiError, as_api_error
 from tenor.server.jobs import Job, Progress
 from tenor.server.limits import CLIENT_SECONDS, REPLY_PART_BYTES, Limits
 from tenor.server.replies import Reply, event
@@ -19,6 +21,7 @@ from tenor.server.schema import Body, parse_body
 from tenor.server.served_model import ServedModel
 from tenor.server.worker import Worker
 
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -33,25 +36,24 @@ class Exchange(Response):
         self._news: asyncio.Queue[Progress | None] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        send = partial(_send_in_parts, send)
-
-        async def respond(response: Response) -> None:
-            await response(scope, receive, send)
-
         try:
             body, job = await self._accept(Request(scope, receive))
         except ClientDisconnect:
             return
         except Exception as error:
-            await respond(as_api_error(error).response())
+            await as_api_error(error).response()(scope, receive, send)
             return
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            reply, first = Reply(body, self._served, job, self._for_owner), await self._news.get()
-            if body.stream and first and not first.error:
-                await self._stream(reply, first, send)
-            elif response := await self._whole(reply, first):
-                await respond(response)
+            reply = Reply(body, self._served, job, self._for_owner)
+            news = await (self._news.get() if body.stream else self._all_news())
+            if news and news.error:
+                await as_api_error(news.error).response()(scope, receive, send)
+            elif news:
+                headers = _STREAM_HEADERS if body.stream else _JSON_HEADERS
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await (self._stream(reply, news, send) if body.stream else _write(send, reply.whole(news.pieces)))
+                await send({"type": "http.response.body"})
         except TimeoutError:
             logger.warning(f"Cut off a client that read nothing for {CLIENT_SECONDS} seconds.")
         except asyncio.CancelledError:
@@ -79,37 +81,30 @@ class Exchange(Response):
             pass
         self._news.put_nowait(None)
 
-    async def _whole(self, reply: Reply, news: Progress | None) -> Response | None:
+    async def _all_news(self) -> Progress | None:
         pieces = []
-        while news:
-            if news.error:
-                return as_api_error(news.error).response()
+        while (news := await self._news.get()) and not news.is_last:
             pieces += news.pieces
-            if news.is_last:
-                # With log-probabilities, it can be megabytes.
-                return await run_in_threadpool(json_response, await run_in_threadpool(reply.whole, pieces))
-            news = await self._news.get()
-        return None
+        return news and replace(news, pieces=pieces + news.pieces)
 
     async def _stream(self, reply: Reply, news: Progress | None, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while news:
             if news.error:
-                text = event(as_api_error(news.error).body)
+                await _write(send, [event(as_api_error(news.error).body)])
             else:
-                text = reply.chunks(news.pieces) + "".join(reply.closing() if news.is_last else ())
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": not news.is_last})
+                await _write(send, chain(reply.chunks(news.pieces), reply.closing() if news.is_last else ()))
             news = None if news.is_last else await self._news.get()
 
 
-async def _send_in_parts(send: Send, message: Message) -> None:
-    """Uvicorn buffers whatever it is given until the client reads it, and waits only before the next message."""
-    body = message.get("body", b"")
-    for start in range(0, len(body) or 1, REPLY_PART_BYTES):
-        end = start + REPLY_PART_BYTES
-        part = {"body": body[start:end], "more_body": message.get("more_body") or end < len(body)} if body else {}
-        async with asyncio.timeout(CLIENT_SECONDS):
-            await send({**message, **part})
+async def _write(send: Send, texts: Iterable[str]) -> None:
+    """Each text is made only once the client has read those before it, so one that stops reading holds little."""
+    for text in texts:
+        # Uvicorn buffers whatever it is given, and waits for the client only before the next message.
+        for start in range(0, len(text), REPLY_PART_BYTES):
+            part = text[start : start + REPLY_PART_BYTES].encode()
+            async with asyncio.timeout(CLIENT_SECONDS):
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            await asyncio.sleep(0)
 
 
 def _from_engine(loop: asyncio.AbstractEventLoop, put: Callable[[Progress], None], progress: Progress) -> None:

@@ -34,13 +34,16 @@ class Reply:
         self._offsets: Counter[int] = Counter()
         self._begun: set[int] = set()
 
-    def whole(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        choices = [self._choice(piece) for piece in sorted(pieces, key=lambda piece: piece.index)]
-        return self._heading | {"choices": choices, "usage": self._usage()}
+    def whole(self, pieces: Sequence[Piece]) -> Iterator[str]:
+        """One JSON object, a choice at a time. With log-probabilities, each can be megabytes."""
+        yield json.dumps(self._heading | {"usage": self._usage()}).removesuffix("}") + ', "choices": ['
+        for piece in sorted(pieces, key=lambda piece: piece.index):
+            yield (", " if piece.index else "") + json.dumps(self._choice(piece))
+        yield "]}"
 
-    def chunks(self, pieces: Sequence[Piece]) -> str:
+    def chunks(self, pieces: Sequence[Piece]) -> Iterator[str]:
         usage = {"usage": None} if self._body.stream_options.include_usage else {}
-        return "".join(event(self._heading | {"choices": [self._choice(piece)]} | usage) for piece in pieces)
+        return (event(self._heading | {"choices": [self._choice(piece)]} | usage) for piece in pieces)
 
     def closing(self) -> Iterator[str]:
         if self._body.stream_options.include_usage:
