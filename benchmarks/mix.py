@@ -40,7 +40,7 @@ if __name__ == "__main__":
         *("--embedding-model", "off", "--device", arguments.device, "-o", stem.with_suffix(".html"), "--json"),
     )
     [result] = cached_rows(stem.with_suffix(".result"), lambda: [json.loads(measured(*command)[2])])
-    runs = {"base": [Report(**curve["base"]) for curve in result["curves"]]}
+    runs = {"base": [Report(**{k: v for k, v in curve["base"].items() if k != "scores"}) for curve in result["curves"]]}
     runs |= {f"α = {mix['alpha']:g}": [Report(**own) for own in mix["reports"]] for mix in result["trade_off"]}
     marks = [Mark(title, *(estimate_of(own, "label_rate") for own in reports)) for title, reports in runs.items()]
     series = {"Base model": marks[:1], "α × toward positive + (1 − α) × toward simple": marks[1:]}

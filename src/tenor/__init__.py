@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tenor.engine.view import apply
     from tenor.evaluation.evaluator import evaluate
     from tenor.evaluation.report import Report
+    from tenor.evaluation.sweep import sweep
+    from tenor.evaluation.sweep_result import Sweep
     from tenor.exporting.export import export
     from tenor.runtime.errors import TenorError, TenorWarning
     from tenor.training.add_corpus import add_corpus
@@ -27,6 +29,7 @@ __all__ = [
     "Report",
     "Sample",
     "Steer",
+    "Sweep",
     "TenorError",
     "TenorWarning",
     "add_corpus",
@@ -35,6 +38,7 @@ __all__ = [
     "export",
     "generate",
     "load",
+    "sweep",
     "train",
 ]
 
@@ -44,6 +48,7 @@ _HOMES = {
     "Report": "evaluation.report",
     "Sample": "data.samples",
     "Steer": "control.steer",
+    "Sweep": "evaluation.sweep_result",
     "TenorError": "runtime.errors",
     "TenorWarning": "runtime.errors",
     "add_corpus": "training.add_corpus",
@@ -52,6 +57,7 @@ _HOMES = {
     "export": "exporting.export",
     "generate": "engine.generate",
     "load": "control.control",
+    "sweep": "evaluation.sweep",
     "train": "training.train",
 }
 

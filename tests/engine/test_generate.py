@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 import tenor
 from tenor import TenorError, TenorWarning
 from tenor.engine.grouping import split_into_groups
-from tenor.engine.kv_cache import state_bytes
+from tenor.engine.kv_cache import cache_traits
 from tenor.engine.memory import Budget, Footprint
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
@@ -54,7 +54,7 @@ def test_a_recurrent_state_counts_toward_a_batchs_memory(architecture):
     if architecture in tiny.HYBRIDS and not tiny.returns_a_cache(tiny.model(architecture)):
         pytest.skip("this release of transformers keeps no state for it")
     hybrid, plain = (Footprint.of(tiny.model(each), BoundSteer()).fixed for each in (architecture, "llama"))
-    assert hybrid - plain == state_bytes(tiny.model(architecture)) > 0
+    assert hybrid - plain == cache_traits(tiny.model(architecture)).state_bytes > 0
 
 
 @pytest.mark.parametrize("ban", ["no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"])

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import tenor
 from tenor import TenorError
+from tenor.chat.format import ChatFormat
 from tenor.exporting import formats
 from tenor.exporting.ollama import go_template
 from tests import tiny
@@ -85,7 +86,7 @@ def test_a_label_stays_text_in_the_cards_commands(format, tokenizer, tmp_path):
 def test_the_modelfile_keeps_the_templates_own_system_prompt():
     tokenizer = tiny.tokenizer(chat=True)
     tokenizer.chat_template = '{% if messages[0].role != "system" %}Be """kind"""{% endif %}' + tiny.CHAT_TEMPLATE
-    assert go_template(tokenizer) == (
+    assert go_template(ChatFormat(tokenizer)) == (
         '{{ if .System }}{{ "<|turn|>system: " }}{{ .System }}{{ "<|end|>\\n<|turn|>user: " }}'
         '{{ else }}{{ "Be \\"\\"\\"kind\\"\\"\\"<|turn|>user: " }}{{ end }}'
         '{{ range $i, $_ := .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ "<|end|>\\n<|turn|>assistant: " }}'

@@ -50,7 +50,7 @@ def test_a_text_too_long_for_the_judge_is_cut_and_counted(classifier):
 
 
 def test_a_model_that_is_no_classifier_is_refused(model_folder):
-    with pytest.raises(TenorError, match="not a trained sequence classifier"):
+    with pytest.raises(TenorError, match="not a sequence classifier, and it has no chat template"):
         load_judge(model_folder, "label_0")
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import tenor
 from tenor import TenorError
+from tenor.chat.format import ChatFormat
 from tenor.engine.sampling_params import SamplingParams
 from tenor.methods.layers import distillation
 from tenor.methods.layers.description import DescriptionTeacher
@@ -57,7 +58,7 @@ def test_each_layer_is_shifted_where_every_token_passes(architecture, module):
 @pytest.mark.parametrize("architecture", ["falcon_h1", "mamba"])
 def test_a_hybrid_or_recurrent_model_can_be_taught(architecture, monkeypatch):
     # A random Mamba hardly remembers the description, which would rightly be refused.
-    monkeypatch.setattr("tenor.training.distil.MIN_EFFECT", 0)
+    monkeypatch.setattr("tenor.methods.layers.description.MIN_EFFECT", 0)
     model = tiny.model(architecture)
     view = tenor.apply(model, described(model, options={"epochs": 1}).toward("digits"))
     assert not torch.allclose(tiny.own_log_probs(view, [1, 2, 3]), tiny.own_log_probs(model, [1, 2, 3]), atol=1e-2)
@@ -121,7 +122,7 @@ def test_a_stage_directions_bracket_is_raised_no_more_than_the_description_raise
     (bracket, letter, other), nothing = tokenizer("(cx").input_ids, torch.tensor([], dtype=torch.long)
     plain = torch.zeros(1, tiny.VOCABULARY).index_fill(1, torch.tensor([other]), 1).log_softmax(1)
     prompted = plain.index_add(1, torch.tensor([bracket, letter]), torch.full((1, 2), 2.0)).log_softmax(1)
-    asides = DescriptionTeacher("Arr", "a", model := tiny.model(), (model, tokenizer), False, 5)._asides
+    asides = DescriptionTeacher("Arr", "a", model := tiny.model(), (model, ChatFormat(tokenizer)), False, 5)._asides
     targets = guided_targets(torch.tensor([other]), prompted, plain, plain, 5, nothing, nothing, asides)
     shift = dict(zip(targets.candidates[0].tolist(), targets.shift[0].tolist(), strict=False))
     assert shift[bracket] - shift[other] == pytest.approx(2, abs=0.1) and shift[letter] - shift[other] > 4.5
@@ -159,8 +160,8 @@ def test_a_repeated_run_is_found_only_in_the_text_before_it(reply, length):
 
 def test_the_student_of_a_description_comes_nearer_to_its_teacher_on_new_prompts(voice, tokenizer):
     model, control = voice
-    teacher = DescriptionTeacher("Say 1234", "digits", model, (model, tokenizer), False, 3)
-    exercises = Exercises(["b", "Hello you", "The dog"], tokenizer, False, 20, 3).deal(30, 1, [])
+    teacher = DescriptionTeacher("Say 1234", "digits", model, (model, ChatFormat(tokenizer)), False, 3)
+    exercises = Exercises(["b", "Hello you", "The dog"], ChatFormat(tokenizer), False, 20, 3).deal(30, 1, [])
     with torch.random.fork_rng():
         torch.manual_seed(0)
         replies = teacher.write(exercises, SamplingParams(max_new_tokens=6))
@@ -184,7 +185,7 @@ def test_away_from_a_description_is_the_negative_of_its_lora(voice):
 
 def test_plain_answers_change_less_for_being_preserved():
     model, tokenizer = tiny.model("llama", max_position_embeddings=256), tiny.tokenizer(chat=True)
-    [answer] = distillation.answer_plain_questions(model, tokenizer, [0])
+    [answer] = distillation.answer_plain_questions(model, ChatFormat(tokenizer), [0])
 
     def change(questions):
         # An epoch is one step here, and the two losses need a few dozen to settle.
@@ -198,7 +199,9 @@ def test_plain_answers_change_less_for_being_preserved():
 
 def test_later_turns_follow_earlier_replies():
     tokenizer = tiny.tokenizer(chat=True)
-    dealt = Exercises(["Next?"], tokenizer, True, 100, 4).deal(4, 1, [("First?", tokenizer("So.").input_ids)])
+    dealt = Exercises(["Next?"], ChatFormat(tokenizer), True, 100, 4).deal(
+        4, 1, [("First?", tokenizer("So.").input_ids)]
+    )
     [chat] = [each.prompt for each in dealt if each.prompt != "Next?"]
     assert [message["content"] for message in chat] == ["First?", "So.", "Next?"]
 
@@ -207,11 +210,11 @@ def test_a_killed_job_carries_on_from_its_last_round(voice, tmp_path, monkeypatc
     model, control = voice
     whole_round, started = distillation._round, []
 
-    def die_in_the_second(job, number, *rest):
+    def die_in_the_second(job, teacher, number, *rest):
         started.append(number)
         if started == [0, 1]:
             raise KeyboardInterrupt
-        return whole_round(job, number, *rest)
+        return whole_round(job, teacher, number, *rest)
 
     monkeypatch.setattr(distillation, "_round", die_in_the_second)
     with pytest.raises(KeyboardInterrupt):
@@ -235,9 +238,13 @@ def test_a_writer_with_another_vocabulary_is_refused(voice, tmp_path):
 
 def test_a_description_that_only_replaces_the_templates_own_prompt_is_not_understood():
     tokenizer = tiny.tokenizer(chat=True)
-    tokenizer.chat_template = "{% if messages[0].role != 'system' %}Be kind.{% endif %}{{ messages[-1].content }}"
+    # The model's sliding windows do not reach back past the dashes.
+    tokenizer.chat_template = (
+        "{{ messages[0].content }}" + "-" * 16 + "{{ messages[-1].content }}{{ 'Be kind.' if messages | length == 1 }}"
+    )
+    model = tiny.model("gemma3_text", layer_types=["sliding_attention"] * 2)
     with pytest.raises(TenorError, match="does not understand"):
-        tenor.train(describe="Say 1234", label="digits", model=tiny.model("llama"), tokenizer=tokenizer, options=QUICK)
+        tenor.train(describe="Say 1234", label="digits", model=model, tokenizer=tokenizer, options=QUICK)
 
 
 def test_a_model_that_ignores_the_description_is_said_to():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tenor
+from tenor.chat.format import ChatFormat
 from tenor.methods.chrt import Chrt
 from tenor.methods.chrt.linear import ridge_regression
 from tenor.methods.chrt.options import ChrtOptions, LinearOptions
@@ -68,7 +69,7 @@ def test_the_models_own_text_stops_at_its_end_token(tokenizer):
     model = tiny.model("phi")
     model.lm_head.bias.data[tiny.END] = 4
     torch.manual_seed(0)
-    texts = [own.text for own in sample_own_text(model, tokenizer, False, 640)]
+    texts = [own.text for own in sample_own_text(model, ChatFormat(tokenizer), False, 640)]
     assert len(texts) == 20 and any(text[-1] == tiny.END for text in texts)
     assert not any(tiny.END in text[:-1] for text in texts)
 
@@ -124,7 +125,7 @@ def test_the_gate_closes_within_an_answer_and_opens_elsewhere():
 @pytest.mark.parametrize("method", ["chrt", "linear"])
 def test_a_chat_control_learns_to_move_plain_answers_less(method):
     model = tiny.model_for(method)
-    answers = answer_plain_questions(model, tiny.tokenizer(chat=True), range(16))
+    answers = answer_plain_questions(model, ChatFormat(tiny.tokenizer(chat=True)), range(16))
     hidden = torch.cat(list(read_states(model, answers)))
 
     def moved(questions):

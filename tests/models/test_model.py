@@ -4,11 +4,13 @@ from transformers import AutoModelForMaskedLM, BertConfig, T5Config, T5ForCondit
 
 import tenor
 from tenor import TenorError, TenorWarning
+from tenor.chat.encoding import encode_example
+from tenor.chat.format import ChatFormat
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.model_runner import ModelRunner
 from tenor.methods.common.reading import read_texts
 from tenor.models.backbone import Backbone
-from tenor.models.encoding import Encoded, encode_example, pad_left
+from tenor.models.encoding import Encoded, pad_left
 from tenor.models.fingerprint import check_model, record_model
 from tenor.models.head import Head
 from tenor.models.loading import load_model, load_tokenizer
@@ -71,7 +73,7 @@ def test_reading_leaves_out_context_and_padding(model):
 )
 def test_a_chat_model_learns_the_assistants_turn_with_its_end(chat, prompt, context, text):
     tokenizer = tiny.tokenizer(chat)
-    encoded = encode_example(tokenizer, "Fine", prompt, chat, 100)
+    encoded = encode_example(ChatFormat(tokenizer), "Fine", prompt, chat, 100)
     assert (tokenizer.decode(encoded.context), tokenizer.decode(encoded.text), encoded.was_cut) == (
         context,
         text,

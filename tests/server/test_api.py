@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tenor
-from tenor.engine.detokenizer import Detokenizer
+from tenor.chat.format import ChatFormat
+from tenor.chat.reply import ReplyParser
 from tests import tiny
 from tests.server.calls import call, complete, text_of
 
@@ -64,12 +65,12 @@ def test_streamed_pieces_join_to_the_text_before_a_stop_string(server, seed):
 
 @given(st.text("ab😀é ", max_size=20), st.lists(st.text("ab😀", min_size=1, max_size=3), max_size=1))
 def test_emoji_and_stop_strings_that_span_tokens_stream_whole(tokenizer, text, stops):
-    detokenizer, pieces = Detokenizer(tokenizer, [], stops), []
+    parser, pieces = ReplyParser(ChatFormat(tokenizer), [], False, stops), []
     for token in tokenizer(text).input_ids:
-        if not detokenizer.has_stopped:
-            detokenizer.add(token)
-            pieces.append(detokenizer.take(is_last=False))
-    assert "".join(pieces) + detokenizer.take(is_last=True) == (text.partition(stops[0])[0] if stops else text)
+        if not parser.has_stopped:
+            parser.add([token])
+            pieces.append(parser.take().text)
+    assert "".join(pieces) + parser.take("length").text == (text.partition(stops[0])[0] if stops else text)
 
 
 @pytest.mark.parametrize(

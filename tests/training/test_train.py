@@ -1,7 +1,5 @@
 import random
 import warnings
-from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +10,6 @@ from tenor.data.examples import read_examples
 from tenor.judges.chance import beats_chance
 from tenor.methods.baselines.dapt import Dapt
 from tenor.models.encoding import Encoded
-from tenor.runtime import progress
 from tenor.training.selection import select_rows
 from tests import tiny
 
@@ -81,24 +78,6 @@ def test_a_chat_model_trains_with_its_template_unless_told_not_to(model):
     assert tiny.train(model, chat=True, epochs=1).options["chat"] is True
     plain = tenor.train(tiny.data(), model=model, tokenizer=tiny.tokenizer(chat=True), options={"chat": "false"})
     assert plain.options["chat"] is False
-
-
-@pytest.mark.parametrize(
-    ("marks", "lines"),
-    [
-        ([(1, 1), (4, 4), (10, 10), (25, 25)], ["4%", "25%, about 1 min 15 s left"]),
-        # Set-up makes the start slow, and a plain extrapolation would say hours.
-        ([(20, 0.2), (40, 10), (45, 20), (60, 50)], ["0%", "10%", "50%"]),
-    ],
-)
-def test_progress_comes_at_once_and_the_time_left_only_when_the_pace_is_steady(capsys, monkeypatch, marks, lines):
-    clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(progress, "time", clock)
-    with progress.progress("Working", 100) as advance:
-        for (_, before), (seconds, done) in pairwise([(0, 0), *marks]):
-            clock.monotonic = lambda seconds=seconds: seconds
-            advance(done - before)
-    assert capsys.readouterr().err.splitlines() == [f"Working: {line}" for line in lines]
 
 
 @pytest.mark.parametrize(

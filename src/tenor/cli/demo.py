@@ -47,13 +47,13 @@ def demo(
 def _voice_demo(model: str, output: Path | None, seed: int, device: str, dtype: str) -> None:
     logger.info(f'Training a control for {model}, from the sentence "{_DESCRIPTION}"')
 
-    from tenor.cli.steers import load_base, uses_chat
+    from tenor.cli.steers import load_base
 
     base, tokenizer = load_base([], model, device, dtype)
     control = tenor.train(describe=_DESCRIPTION, label="pirate", model=base, tokenizer=tokenizer, seed=seed)
     if output:
         control.save_pretrained(output)
-    chat = uses_chat([control], None)
+    chat = control.options["chat"] is True
 
     def run(steer: "tenor.Steer | None", system: str | None = None) -> list[Sample]:
         return tenor.generate(base, tokenizer, _REQUESTS, steer, seed=seed, chat=chat, system=system, **_REPLY)
@@ -65,14 +65,14 @@ def _voice_demo(model: str, output: Path | None, seed: int, device: str, dtype: 
 def _sentiment_demo(model: str, output: Path | None, seed: int, device: str, dtype: str) -> None:
     logger.info(f"Training a sentiment control for {model}, from the model-written sentences that ship with Tenor.")
 
-    from tenor.cli.steers import load_base, uses_chat
+    from tenor.cli.steers import load_base
 
     base, tokenizer = load_base([], model, device, dtype)
     with as_file(files("tenor") / "demo_data") as folder:
         control = tenor.train(folder, model=base, tokenizer=tokenizer, seed=seed)
     if output:
         control.save_pretrained(output)
-    chat = uses_chat([control], None)
+    chat = control.options["chat"] is True
     columns = [
         tenor.generate(base, tokenizer, _PROMPTS, steer, seed=seed, chat=chat, max_new_tokens=_TOKENS)
         for steer in (None, control.toward("positive"), control.toward("negative"))

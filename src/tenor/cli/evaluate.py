@@ -27,6 +27,7 @@ def evaluate(
         list[str] | None, Option(metavar="FILE", help="Measure how much the samples read like this text. Repeatable.")
     ] = None,
     as_json: flags.Json = False,
+    judge_model: flags.JudgeModel = None,
     encoding: flags.Encoding = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -36,6 +37,7 @@ def evaluate(
         reports = tenor.evaluate(
             files,
             judge=judge,
+            judge_model=judge_model,
             label=label,
             perplexity_model=flags.unless_off(perplexity_model),
             embedding_model=flags.unless_off(embedding_model),

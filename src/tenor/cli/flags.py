@@ -51,8 +51,11 @@ System = Annotated[
     str | None, Option(metavar="TEXT", help="A system prompt. With no chat template, it opens each prompt.")
 ]
 
-Judge = Annotated[str, Option(metavar="J", help="A sequence classifier or an NLI model: a Hub id or a folder.")]
-Label = Annotated[str, Option(metavar="L", help="One of the judge's labels, or a label in words for an NLI model.")]
+Judge = Annotated[str, Option(metavar="J", help="A classifier or a chat model, by Hub id or folder. Or an API's URL.")]
+JudgeModel = Annotated[str | None, Option(metavar="NAME", help="The model to ask for, where --judge is a URL.")]
+Label = Annotated[
+    str, Option(metavar="L", help="One of the judge's labels, or a label in words for an NLI or chat model.")
+]
 PerplexityModel = Annotated[str, Option(metavar="M", help="The model that perplexity is measured under, or off.")]
 EmbeddingModel = Annotated[str, Option(metavar="M", help="The sentence encoder that measures similarity, or off.")]
 

@@ -74,15 +74,15 @@ def generate(
         )
         writing = output and stack.enter_context(joined_to_write(output))
 
+        from tenor.chat.format import ChatFormat
         from tenor.cli.steers import (
-            descriptions_of,
             load_base,
             load_controls,
             parse_steer,
             parse_template_arguments,
             sampling_arguments,
-            uses_chat_under,
         )
+        from tenor.control.binding import uses_chat
         from tenor.engine.bulk import BulkJob, generate_to_file
         from tenor.engine.sampling_params import SamplingParams
 
@@ -92,7 +92,7 @@ def generate(
         # Resolved here, so that the base model's side of a comparison has them too.
         arguments = parse_template_arguments(steer, template_arguments)
         base, tokenizer = load_base(loaded, model, device, dtype, revision)
-        chat = uses_chat_under(system, tokenizer, loaded, chat)
+        chat = uses_chat(steer, has_template := ChatFormat(tokenizer).has_template, system, chat)
         if output and writing and not compare:
             resolved, (_, work) = SamplingParams.resolve(sampling, base.generation_config), writing
             job = BulkJob(
@@ -118,7 +118,7 @@ def generate(
     if compare:
         prompted = []
         # A description reaches a chat model only through its template, which would make the columns unlike.
-        if (described := descriptions_of(steer)) and chat == bool(tokenizer.chat_template):
+        if (described := steer._descriptions()) and chat == has_template:
             with_description: dict[str, Any] = sampling | {"system": "\n\n".join(filter(None, [*described, system]))}
             prompted = run(None, **with_description)
         show_side_by_side([run(None, **sampling), samples], chat, prompted)

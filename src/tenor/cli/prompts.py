@@ -30,6 +30,7 @@ def build(
     language: Annotated[str, Option(metavar="CODE", help="The language to keep, or 'any'.")] = "en",
     split: Annotated[bool, Option("--sentences/--whole-texts", help="Split each text into sentences first.")] = True,
     text_column: flags.TextColumn = None,
+    judge_model: flags.JudgeModel = None,
     encoding: flags.Encoding = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -41,12 +42,17 @@ def build(
     check_output_file(output, corpus)
 
     from tenor.evaluation.prompt_sets import Filters, build_prompt_set, sentences
-    from tenor.judges.loading import load_judge
+    from tenor.judges.loading import judge_source, load_judge
 
     code = language.strip().lower()
     filters = Filters(threshold, min_characters, max_characters, None if code == "any" else code)
     texts = read_corpus(corpus, text_column, encoding)
-    rows = build_prompt_set(sentences(texts) if split else texts, load_judge(judge, label, device, dtype), n, filters)
+    rows = build_prompt_set(
+        sentences(texts) if split else texts,
+        load_judge(judge_source(judge, judge_model), label, device, dtype),
+        n,
+        filters,
+    )
     write_json_lines(output, rows)
     counts = ", ".join(f"{name} {count:,}" for name, count in Counter(row["label"] for row in rows).items())
     logger.info(f"Wrote {len(rows):,} rows to {output}: {counts}.")
@@ -71,6 +77,7 @@ def hardest(
     chat: Annotated[bool, Option("--chat/--no-chat", help="Use the chat template.")] = False,
     seed: flags.Seed = 0,
     revision: flags.Revision = None,
+    judge_model: flags.JudgeModel = None,
     encoding: flags.Encoding = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -86,10 +93,10 @@ def hardest(
 
     from tenor.cli.steers import load_base, sampling_arguments
     from tenor.evaluation import prompt_sets
-    from tenor.judges.loading import load_judge, warn_of_one_verdict
+    from tenor.judges.loading import judge_source, load_judge, warn_of_one_verdict
 
     sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
-    scorer = load_judge(judge, label, device, dtype)
+    scorer = load_judge(judge_source(judge, judge_model), label, device, dtype)
     base, tokenizer = load_base([], model, device, dtype, revision)
     rates = prompt_sets.hit_rates(
         [prompt for prompt, _ in rows],

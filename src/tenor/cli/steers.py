@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tenor.chat.arguments import check_template_arguments
 from tenor.cli import flags
 from tenor.control.binding import template_arguments
 from tenor.control.control import Control, load
 from tenor.control.naming import find_label, find_option, split_strength
 from tenor.control.steer import Steer
 from tenor.engine.sampling_params import SamplingParams
-from tenor.models.chat import check_template_arguments
 from tenor.models.loading import load_model, load_tokenizer
 from tenor.runtime.errors import TenorError, listed
 
@@ -27,10 +27,6 @@ class Aim:
     def steer(self) -> Steer:
         return self.control.toward(self.label, self.strength)
 
-    @property
-    def title(self) -> str:
-        return f"{self.control._name}, {'toward' if self.strength > 0 else 'away from'} {self.label}"
-
 
 def load_controls(sources: Sequence[str], settings: dict[str, str]) -> list[Control]:
     controls = [load(source) for source in sources]
@@ -43,45 +39,30 @@ def load_controls(sources: Sequence[str], settings: dict[str, str]) -> list[Cont
 
 
 def parse_aims(controls: Sequence[Control], toward: Sequence[str], away_from: Sequence[str]) -> list[Aim]:
-    """Every control must be pointed somewhere, or it would do nothing in silence."""
     if (toward or away_from) and not controls:
         raise TenorError("--toward and --away-from need a control. Name one with --control DIR.")
-    aims, unused = [], dict(enumerate(controls))
+    aims = []
     for sign, typed in [*((1, typed) for typed in toward), *((-1, typed) for typed in away_from)]:
         name, strength = split_strength(controls, typed)
         index, label = find_label(controls, name)
         aims.append(Aim(controls[index], label, sign * strength))
-        unused.pop(index, None)
-    for control in unused.values():
-        raise TenorError(
-            f"Say where {control._name} should steer, with --toward or --away-from one of: {listed(control.labels)}."
-        )
     return aims
 
 
 def parse_steer(controls: Sequence[Control], toward: Sequence[str] | None, away_from: Sequence[str] | None) -> Steer:
-    return sum((aim.steer for aim in parse_aims(controls, toward or [], away_from or [])), Steer({}))
+    """Every control must be pointed somewhere, or it would do nothing in silence."""
+    aims = parse_aims(controls, toward or [], away_from or [])
+    for control in controls:
+        if all(aim.control is not control for aim in aims):
+            raise TenorError(
+                f"Say where {control._name} should steer, with --toward or --away-from one of: "
+                f"{listed(control.labels)}."
+            )
+    return sum((aim.steer for aim in aims), Steer({}))
 
 
 def parse_template_arguments(steer: Steer, typed: list[str] | None) -> dict[str, Any]:
     return template_arguments(steer, check_template_arguments(flags.parse_template_arguments(typed)))
-
-
-def one_aim_each(controls: Sequence[Control], toward: Sequence[str], away_from: Sequence[str]) -> list[Aim]:
-    """In the order of the controls, each at strength 1 or -1."""
-    aims = sorted(parse_aims(controls, toward, away_from), key=lambda aim: controls.index(aim.control))
-    if len(aims) > len(controls) or any(abs(aim.strength) != 1 for aim in aims):
-        raise TenorError("Point each control at one label, with no strength. --strengths lists those to try.")
-    return aims
-
-
-def descriptions_of(steer: Steer) -> list[str]:
-    """The system prompts that were learned by the controls which `steer` points toward their voices."""
-    return [
-        control._description.data.described_as
-        for control, (absent, *present) in steer._label_strengths().items()
-        if control._description.data.described_as and sum(present) > absent
-    ]
 
 
 def load_base(
@@ -115,16 +96,3 @@ def sampling_arguments(*values: float | None) -> dict[str, Any]:
     arguments = dict(zip(names, values, strict=True))
     SamplingParams.resolve(arguments)
     return arguments
-
-
-def uses_chat(controls: Sequence[Control], chat: bool | None) -> bool:
-    return any(control.options["chat"] is True for control in controls) if chat is None else chat
-
-
-def uses_chat_under(system: str | None, tokenizer: Any, controls: Sequence[Control], chat: bool | None) -> bool:
-    """As `uses_chat`, where a `system` prompt calls for the chat template if there is one."""
-    if not (system and tokenizer.chat_template):
-        return uses_chat(controls, chat)
-    if chat is False:
-        raise TenorError("A system prompt goes through this model's chat template. Leave --no-chat out.")
-    return True

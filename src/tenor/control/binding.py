@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.arguments import TemplateArguments, overridden
 from tenor.control.control import Control
 from tenor.control.steer import Steer
-from tenor.control.template_arguments import check_storable
 from tenor.interventions.steering import BoundSteer
-from tenor.models.chat import TemplateArguments, overridden
 from tenor.models.fingerprint import check_model
 from tenor.models.head import head_shape
 from tenor.runtime.errors import TenorError, whole_number
@@ -37,13 +36,12 @@ def check_guard(guard: object) -> Guard:
 def check_controls(steers: Sequence[Steer], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     for control in dict.fromkeys(control for steer in steers for control, _ in steer._terms):
         check_model(control._description.base_model, model, tokenizer)
-        check_storable(control.chat_template_kwargs, tokenizer)
 
 
 def template_arguments(steer: Steer, given: TemplateArguments) -> dict[str, Any]:
-    """The caller's, over those that the steer's controls were trained with."""
+    """The caller's, over those that the steer's controls were trained with. Strength 0 reads the same prompt."""
     remembered: dict[str, Any] = {}
-    for control, _ in steer._terms:
+    for control in steer._controls:
         for name, value in overridden(control.chat_template_kwargs, given).items():
             if remembered.setdefault(name, value) != value:
                 raise TenorError(
@@ -51,6 +49,15 @@ def template_arguments(steer: Steer, given: TemplateArguments) -> dict[str, Any]
                     "with --template-argument or chat_template_kwargs."
                 )
     return remembered | dict(given)
+
+
+def uses_chat(steer: Steer, has_template: bool, system: str | None, chat: bool | None) -> bool:
+    """Unless the caller says, as the steer's controls were trained. A system prompt calls for any template."""
+    if system and has_template and chat is False:
+        raise TenorError("A system prompt goes through this model's chat template. Leave --no-chat out.")
+    if chat is None:
+        return bool(system and has_template) or any(control.options["chat"] is True for control in steer._controls)
+    return chat
 
 
 def bind_steer(steer: Steer, model: PreTrainedModel, guard: Guard = "auto", constant: bool = False) -> BoundSteer:

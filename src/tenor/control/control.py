@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from tenor.chat.arguments import check_template_arguments
 from tenor.control import storage
 from tenor.control.manifest import Description
 from tenor.control.method import Trained
 from tenor.control.options import option_name
 from tenor.control.registry import find_method
 from tenor.control.steer import Steer
-from tenor.control.template_arguments import check_storable
 from tenor.data.labels import normal_label
 from tenor.interventions.fade import EVIDENCE, Fade
 from tenor.interventions.protocols import Intervention
@@ -181,7 +181,7 @@ def load(source: str | os.PathLike[str], revision: str | None = None) -> Control
     folder = storage.locate(source, revision)
     manifest = storage.read_manifest(folder)
     try:
-        check_storable(manifest.chat_template_kwargs)
+        check_template_arguments(manifest.chat_template_kwargs, to_store=True)
     except TenorError as error:
         raise TenorError(f"{folder / storage.MANIFEST}, chat_template_kwargs: {error}") from None
     storage.verify(folder, manifest)

@@ -14,11 +14,11 @@ _LOCAL_PATH = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
 
 
 class DataSummary(BaseModel):
-    rows_skipped: int
-    rows_trained: int
-    rows_held_out: int
-    tokens_trained: int
-    texts_cut: int
+    rows_skipped: int = 0
+    rows_trained: int = 0
+    rows_held_out: int = 0
+    tokens_trained: int = 0
+    texts_cut: int = 0
     # The judge that gave the rows their labels, if they came without.
     labelled_by: str | None = None
     # For a student, its teacher: a description, or a control of this method. A published description is empty.
@@ -39,11 +39,15 @@ class GeneratedCheck(BaseModel):
     questions: int
     right: int
     base_right: int
+    # For each scorer: the replies that passed, those of the base model that did, and how many were scored.
+    scores: dict[str, tuple[int, int, int]] = {}
 
     def __str__(self) -> str:
-        sound = f"{self.sound} of {self.samples} samples are sound (base model: {self.base_sound})"
-        return sound + f", and {self.right} of {self.questions} answers right ({self.base_right})" * bool(
-            self.questions
+        scores = {"sound": (self.sound, self.base_sound, self.samples)}
+        scores |= {"tasks": (self.right, self.base_right, self.questions)} if self.questions else {}
+        return ", ".join(
+            f"{name.replace('_', ' ')} {count} of {total} (base model: {base})"
+            for name, (count, base, total) in (self.scores or scores).items()
         )
 
 

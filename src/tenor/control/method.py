@@ -3,20 +3,35 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.format import ChatFormat
 from tenor.control.manifest import GenerationDefaults
 from tenor.control.options import Options, by_label
 from tenor.data.examples import Example
+from tenor.data.samples import Prompt
 from tenor.interventions.protocols import Intervention
 from tenor.models.encoding import Encoded
 from tenor.runtime.checkpoints import CheckpointStore, Make
 from tenor.runtime.tensor_files import TensorFile
 
+if TYPE_CHECKING:
+    from tenor.control.control import Control
+
 OptionsT = TypeVar("OptionsT", bound=Options)
+# What a source of training gives to a method: labelled texts, a described voice, or a control to imitate.
+ExampleKind = Literal["texts", "voice", "control"]
+
+
+@dataclass(frozen=True)
+class Voice:
+    """A manner of replying, described as a system prompt would describe it."""
+
+    label: str
+    description: str
 
 
 @dataclass(frozen=True)
@@ -24,11 +39,18 @@ class TrainingJob(Generic[OptionsT]):
     """All that a method learns from. Torch's generator is seeded before `train` is called."""
 
     model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    texts: dict[str, list[Encoded]]
-    corpus: list[Encoded]
+    chat_format: ChatFormat
     options: OptionsT
     checkpoints: CheckpointStore
+    texts: dict[str, list[Encoded]] = field(default_factory=dict)
+    corpus: list[Encoded] = field(default_factory=list)
+    # In place of texts: what to imitate, and the user's prompts to practise on, if there are any.
+    teacher: "Voice | Control | None" = None
+    prompts: Sequence[Prompt] = ()
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.chat_format.tokenizer
 
     def stage(self, name: str, make: Make, inputs: object = None) -> dict[str, Tensor]:
         """The tensors from `make`, kept for a run that is killed later. `inputs` is what it needs beyond this job."""
@@ -45,6 +67,9 @@ class Trained(Generic[OptionsT]):
     parts: Mapping[str, TensorFile] = field(default_factory=dict)
     # What the user should know of this training. The control's card repeats it.
     warnings: Sequence[str] = ()
+    # For a method that writes its own training texts, how many it wrote.
+    texts_written: int = 0
+    tokens_written: int = 0
 
 
 class Method(ABC, Generic[OptionsT]):
@@ -55,6 +80,9 @@ class Method(ABC, Generic[OptionsT]):
 
     summary: str
     options: type[OptionsT]
+    learns_from: ClassVar[tuple[ExampleKind, ...]] = ("texts",)
+    # For a method that learns from a control, the method that first turns labelled texts into one.
+    teacher_for_texts: ClassVar[str | None] = None
     max_strength = 100.0
     # Generation options under which no token is ruled out, so that the closing check can score any text.
     untruncated: ClassVar[Mapping[str, Any]] = {}
@@ -77,6 +105,10 @@ class Method(ABC, Generic[OptionsT]):
             fade=options.fade,
             levels=by_label(options.level, labels),
         )
+
+    def lora(self, trained: Trained[OptionsT], labels: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
+        """If the control is a LoRA, which lets it leave as an adapter, the factors of its `LayerIntervention`."""
+        return {}
 
     def budget_option(self, options: OptionsT) -> str:
         """The name of the option that limits how many labelled tokens `train` is given."""

@@ -95,6 +95,9 @@ class Options(BaseModel):
         """These options, with the contents in place of any file that they name."""
         return self
 
+    def check_apply_to(self, examples: str) -> None:
+        """Refuse an option that was given, and that has no use with this `ExampleKind`."""
+
     def resolve_auto(self, rows: Mapping[str, Sequence[Example]]) -> Self:
         """Resolve the options that depend on all of each label's `rows`, before those are sampled."""
         return self

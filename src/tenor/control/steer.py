@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ class Steer:
     Make one with `Control.toward` or `Control.away_from`, then combine with `+`, `-`, `*` and `/`.
     """
 
-    def __init__(self, terms: Mapping[tuple[Control, str], float]) -> None:
+    def __init__(self, terms: Mapping[tuple[Control, str], float], controls: Iterable[Control] = ()) -> None:
         for (control, label), strength in terms.items():
             if not math.isfinite(strength):
                 raise TenorError(f"The strength for {label!r} is {strength}. Give a finite number; 1 is recommended.")
@@ -34,6 +34,8 @@ class Steer:
                     "either way. 1 is recommended."
                 )
         self._terms = {term: strength for term, strength in terms.items() if abs(strength) > _ROUNDING}
+        # With those at strength 0, which still say how the prompt is written.
+        self._controls = tuple(dict.fromkeys([*controls, *(control for control, _ in terms)]))
 
     def __add__(self, other: Steer) -> Steer:
         if not isinstance(other, Steer):
@@ -43,7 +45,7 @@ class Steer:
             for present, _ in self._terms:
                 check_same_base(present._description.base_model, control._description.base_model)
             terms[control, label] = terms.get((control, label), 0.0) + strength
-        return Steer(terms)
+        return Steer(terms, self._controls + other._controls)
 
     def __radd__(self, other: int) -> Steer:
         # The built-in sum() starts from 0.
@@ -52,7 +54,7 @@ class Steer:
     def __mul__(self, factor: float) -> Steer:
         if not isinstance(factor, Real):
             return NotImplemented
-        return Steer({term: strength * float(factor) for term, strength in self._terms.items()})
+        return Steer({term: strength * float(factor) for term, strength in self._terms.items()}, self._controls)
 
     __rmul__ = __mul__
 
@@ -84,6 +86,14 @@ class Steer:
                 name += "'"
             named[name] = strength
         return named
+
+    def _descriptions(self) -> list[str]:
+        """The system prompts that were learned by the controls which this points toward their voices."""
+        return [
+            control._description.data.described_as
+            for control, (absent, *present) in self._label_strengths().items()
+            if control._description.data.described_as and sum(present) > absent
+        ]
 
     def _label_strengths(self) -> dict[Control, list[float]]:
         """How hard each control steers toward each of its labels. Away from one is toward the others, equally."""

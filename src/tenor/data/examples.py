@@ -131,6 +131,14 @@ def read_prompts(data: Any, encoding: str | None = None) -> list[Prompt]:
     return prompts
 
 
+def read_given_prompts(prompts: Any, encoding: str | None) -> list[Prompt]:
+    """From an argument in Python, where a list holds the prompts themselves. None gives none."""
+    if prompts is None:
+        return []
+    is_list = isinstance(prompts, list | tuple)
+    return read_prompts([{"prompt": each} for each in prompts] if is_list else prompts, encoding)
+
+
 def read_questions(file: str, encoding: str | None = None) -> list[tuple[Prompt, tuple[str, ...]]]:
     """Each prompt with its right answers."""
     rows = enumerate(read_prompt_rows(file, encoding), start=1)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tenor.data.columns import MESSAGES_NAMES, PAIRS, RESPONSE_NAMES, Role, plain_name
 from tenor.data.labels import normal_label
-from tenor.data.samples import Messages, Prompt
+from tenor.data.samples import Messages, Prompt, as_chat, with_system
 from tenor.data.table import Table, is_blank, is_error
 from tenor.data.thoughts import without_thought
 from tenor.data.values import as_list, as_messages, as_prompt, as_text, tidy
@@ -103,13 +103,11 @@ class Layout:
             yield label, Example(tidy(text) * is_usable, prompt or None, where if self.sides else None)
 
     def _with_system(self, prompt: Prompt, row: Mapping[str, Any]) -> Prompt:
-        if not (system := tidy(as_text(row.get(self.columns["system"]))) if "system" in self.columns else ""):
+        if "system" not in self.columns:
             return prompt
-        messages = _as_turns(prompt)
-        if messages[0]["role"] == "system":
-            own = messages[0]["content"]
-            system, messages = own if system in own else f"{system}\n\n{own}", messages[1:]
-        return [{"role": "system", "content": system}, *messages]
+        system, first = tidy(as_text(row.get(self.columns["system"]))), as_chat(prompt)[0]
+        # Some exports repeat the system turn in a column.
+        return prompt if first["role"] == "system" and system in first["content"] else with_system(prompt, system)
 
 
 def labelled_layout(table: Table, text: Role, label: Role, prompt: Role) -> Layout:
@@ -157,7 +155,7 @@ def last_reply(messages: Messages) -> tuple[str, Messages]:
 
 
 def _as_turns(prompt: Prompt) -> Messages:
-    return [{"role": "user", "content": prompt}] * bool(prompt) if isinstance(prompt, str) else prompt
+    return as_chat(prompt) if prompt else []
 
 
 def _without_thoughts(prompt: Any) -> Any:

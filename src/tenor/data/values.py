@@ -14,6 +14,7 @@ from tenor.runtime.errors import TenorError, shortened
 
 # ShareGPT's names for the roles that chat templates know.
 _ROLES = {
+    "developer": "system",
     "human": "user",
     "gpt": "assistant",
     "model": "assistant",
@@ -75,8 +76,7 @@ def as_prompt(value: Any, where: str) -> Prompt:
     is_written = isinstance(value, str) and re.match(r"""(?s)\s*\[\s*\{.*?["'](role|from)["']\s*:""", value)
     if not is_written and (isinstance(value, str) or not hasattr(value, "__iter__")):
         return as_text(value)
-    messages = as_messages(items, where) if (items := as_list(value, where)) else []
-    return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages] or ""
+    return as_messages(items, where) if (items := as_list(value, where)) else ""
 
 
 def answers_in(row: Mapping[str, Any], where: str) -> tuple[str, ...]:

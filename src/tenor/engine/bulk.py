@@ -8,6 +8,9 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.arguments import TemplateArguments
+from tenor.chat.encoding import end_tokens, is_chat
+from tenor.chat.format import ChatFormat
 from tenor.control.binding import Guard, bind_steer, check_controls
 from tenor.control.steer import Steer
 from tenor.data.samples import Sample, as_row
@@ -18,7 +21,6 @@ from tenor.engine.prompts import PromptEncoder
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
-from tenor.models.chat import TemplateArguments, with_fixed_date, with_template_arguments
 from tenor.models.fingerprint import model_checksum
 from tenor.runtime.atomic_files import replacing
 from tenor.runtime.distributed import (
@@ -29,6 +31,7 @@ from tenor.runtime.distributed import (
     wait_for_everyone,
 )
 from tenor.runtime.errors import TenorError
+from tenor.runtime.job_date import job_date
 from tenor.runtime.journal import Journal, open_journal
 from tenor.runtime.logging import logger
 from tenor.runtime.progress import progress
@@ -73,11 +76,11 @@ def generate_to_file(job: BulkJob, output: Path, work: Path) -> None:
     check_sample_count(total)
     check_controls([job.steer], job.model, job.tokenizer)
     steer = bind_steer(job.steer, job.model, job.guard)
-    tokenizer = with_template_arguments(with_fixed_date(job.tokenizer, work), job.chat_template_kwargs)
-    encoder = PromptEncoder(job.model, tokenizer, job.params.max_new_tokens, job.n, job.chat, job.seed, job.system)
+    chat_format = ChatFormat(job.tokenizer).with_arguments(job.chat_template_kwargs).on_date(job_date(work))
+    encoder = PromptEncoder(job.model, job.params.max_new_tokens, job.n, job.chat, job.seed, job.system)
     # So that the last prompt is refused now, and not hours from now.
     for index, prompt in enumerate(job.prompts):
-        encoder.tokens(index, prompt, steer)
+        encoder.tokens(index, prompt, steer, chat_format)
     identity = job.identity()
     check_same_everywhere(identity)
     journal_path = work / f"{identity}-{process_index()}.sqlite"
@@ -108,10 +111,8 @@ def generate_to_file(job: BulkJob, output: Path, work: Path) -> None:
         logger.info(f"Carrying on: an earlier run finished {done:,} of {total:,} samples.")
     engine, tokens = Engine(job.model), (total - done) / num_processes() * job.params.max_new_tokens
     with open_journal(journal_path) as journal, progress("Generating", tokens) as advance:
-        for requests in _unfinished_requests(job, encoder, steer, is_done):
-            for samples in generate_samples(
-                engine, job.tokenizer, requests, job.params, job.chat, job.explain, advance
-            ):
+        for requests in _unfinished_requests(job, encoder, steer, chat_format, is_done):
+            for samples in generate_samples(engine, requests, job.explain, advance):
                 journal.add((_number(job, sample), _line(job, sample)) for sample in samples)
     wait_for_everyone()
     on_main_process(write_output)
@@ -127,18 +128,20 @@ def _number(job: BulkJob, sample: Sample | Sequence) -> int:
 
 
 def _unfinished_requests(
-    job: BulkJob, encoder: PromptEncoder, steer: BoundSteer, is_done: bytearray
+    job: BulkJob, encoder: PromptEncoder, steer: BoundSteer, chat_format: ChatFormat, is_done: bytearray
 ) -> Iterator[list[PromptRequest]]:
     """This process's share of what is left, a few thousand sequences at a time."""
+    params_for = {chat: job.params.ending_at(end_tokens(job.model, chat_format, chat)) for chat in (False, True)}
 
     def one_by_one() -> Iterator[PromptRequest]:
         for index, prompt in enumerate(job.prompts):
             # Every process encodes every prompt, since a repeated one's draws depend on how often it came before.
-            sequences = encoder.sequences(index, prompt, steer)
+            sequences = encoder.sequences(index, encoder.tokens(index, prompt, steer, chat_format), steer)
+            is_turn = is_chat(prompt, job.chat)
             if index % num_processes() == process_index():
                 for sequence in sequences:
                     if not is_done[_number(job, sequence)]:
-                        yield PromptRequest(prompt, job.steer, [sequence])
+                        yield PromptRequest(prompt, job.steer, [sequence], chat_format, is_turn, params_for[is_turn])
 
     requests = one_by_one()
     while some := list(islice(requests, _SEQUENCES_AT_A_TIME)):

@@ -1,23 +1,26 @@
 """`tenor.generate`: from prompts and steers to samples."""
 
 from collections import abc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.arguments import check_template_arguments
+from tenor.chat.encoding import end_tokens, is_chat
+from tenor.chat.format import ChatFormat
+from tenor.chat.reply import ReplyParser, parse_reply
+from tenor.chat.tools import check_tools
 from tenor.control.binding import Guard, bind_steer, check_controls, check_guard, check_steer, template_arguments
 from tenor.control.steer import Steer
 from tenor.data.samples import ExplainedSample, Prompt, Sample
 from tenor.data.values import as_messages, as_text
-from tenor.engine.detokenizer import Detokenizer, continuation
 from tenor.engine.engine import Engine
 from tenor.engine.memory import Budget
-from tenor.engine.prompts import PromptEncoder, decoding_context
+from tenor.engine.prompts import PromptEncoder
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
-from tenor.models.chat import check_template_arguments
 from tenor.models.loading import base_model, check_tokenizer
 from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.progress import Advance, progress
@@ -31,6 +34,9 @@ class PromptRequest(NamedTuple):
     prompt: Prompt
     steer: Steer
     sequences: list[Sequence]
+    chat_format: ChatFormat
+    is_chat: bool
+    params: SamplingParams
 
 
 def generate(
@@ -42,8 +48,9 @@ def generate(
     n: int = 1,
     seed: int | abc.Sequence[int] | None = None,
     guard: Guard = "auto",
-    chat: bool = False,
+    chat: bool | Literal["auto"] = False,
     system: str | None = None,
+    tools: abc.Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     explain: bool = False,
@@ -57,6 +64,8 @@ def generate(
         seed: An integer, one for each prompt, or None for fresh draws.
         guard: "auto" for the control's own setting, a number of tokens, or None for off.
         chat: Send each string as a user's turn through the chat template. Messages always go through it.
+            "auto" does so if the model has a template, unless the steer's controls were trained without it.
+        tools: Functions that the model may call: JSON schemas as OpenAI takes them, or Python functions.
         system: A system prompt. It turns `chat` on, or for a model with no chat template opens each prompt.
         chat_template_kwargs: For the chat template, over those that the steer's controls were trained with.
         batch_size: Rows at a time. By default, as many as fit the memory budget.
@@ -70,25 +79,34 @@ def generate(
     n, guard = whole_number("n", n, 1), check_guard(guard)
     if not isinstance(system, str | None):
         raise TenorError(f"system must be text, not {type(system).__name__}.")
-    system, chat = as_text(system), chat or bool(as_text(system) and tokenizer.chat_template)
+    system, plain_format = as_text(system), ChatFormat(tokenizer).with_tools(check_tools(tools))
     check_sample_count(n * len(prompt_list))
     if batch_size is not None:
         whole_number("batch_size", batch_size, 1)
     steers = [check_steer(one) for one in _one_a_prompt("steer", steer, len(prompt_list))]
     check_controls(steers, model, tokenizer)
     bound = {one: bind_steer(one, model, guard) for one in dict.fromkeys(steers)}
-    arguments = {one: template_arguments(one, check_template_arguments(chat_template_kwargs)) for one in bound}
+    given = check_template_arguments(chat_template_kwargs)
+    if chat == "auto":
+        chat = plain_format.has_template and all(
+            c.options["chat"] is not False for one in steers for c in one._controls
+        )
+    chat = bool(chat or tools or (system and plain_format.has_template))
+    params_for = {False: params, True: params}
+    if sampling.get("eos_token_id") is None and any(is_chat(prompt, chat) for prompt in prompt_list):
+        params_for[True] = params.ending_at(end_tokens(model, plain_format, chat=True))
 
     shared_seed, prompt_seeds = (None, seed) if isinstance(seed, Iterable) else (seed, None)
     seeds = _one_a_prompt("seed", prompt_seeds, len(prompt_list))
-    encoder = PromptEncoder(model, tokenizer, params.max_new_tokens, n, chat, shared_seed, system)
-    requests = [
-        PromptRequest(prompt, one, list(encoder.sequences(index, prompt, bound[one], seeds[index], arguments[one])))
-        for index, (prompt, one) in enumerate(zip(prompt_list, steers, strict=True))
-    ]
+    encoder, requests = PromptEncoder(model, params.max_new_tokens, n, chat, shared_seed, system), []
+    for index, (prompt, one) in enumerate(zip(prompt_list, steers, strict=True)):
+        chat_format, is_turn = plain_format.with_arguments(template_arguments(one, given)), is_chat(prompt, chat)
+        tokens = encoder.tokens(index, prompt, bound[one], chat_format)
+        sequences = list(encoder.sequences(index, tokens, bound[one], seeds[index]))
+        requests.append(PromptRequest(prompt, one, sequences, chat_format, is_turn, params_for[is_turn]))
     engine = Engine(model, Budget.for_bulk(model.device, batch_size))
     with progress("Generating", n * len(requests) * params.max_new_tokens) as advance:
-        samples = chain.from_iterable(generate_samples(engine, tokenizer, requests, params, chat, explain, advance))
+        samples = chain.from_iterable(generate_samples(engine, requests, explain, advance))
         return sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index))
 
 
@@ -98,32 +116,35 @@ def check_sample_count(samples: int) -> None:
 
 
 def generate_samples(
-    engine: Engine,
-    tokenizer: PreTrainedTokenizerBase,
-    requests: list[PromptRequest],
-    params: SamplingParams,
-    chat: bool,
-    explain: bool,
-    advance: Advance,
+    engine: Engine, requests: list[PromptRequest], explain: bool, advance: Advance
 ) -> Iterator[list[Sample]]:
     """Run the requests, and yield the samples that each step finishes."""
     request_of = {sequence: request for request in requests for sequence in request.sequences}
-    if params.stop_strings:
-        for sequence, request in request_of.items():
-            context = decoding_context(sequence, request.prompt, chat)
-            sequence.detokenizer = Detokenizer(tokenizer, context, params.stop_strings)
-
-    def as_sample(sequence: Sequence) -> Sample:
-        prompt, steer, _ = request_of[sequence]
-        # As in transformers, the text keeps the token that completed a stop string.
-        text = continuation(tokenizer, decoding_context(sequence, prompt, chat), sequence.tokens)
-        reason = sequence.finish_reason or ""
-        fields = prompt, text, sequence.prompt_index, sequence.sample_index, reason, steer._named_strengths()
-        return ExplainedSample(*fields, sequence.explanation) if explain else Sample(*fields)
-
-    groups = engine.add_request(request_of, params, tokenizer if explain else None)
+    alike: dict[int, list[Sequence]] = {}
+    for sequence, (*_, chat_format, is_turn, params) in request_of.items():
+        if params.stop_strings or (is_turn and sequence.steer.shifts_output):
+            sequence.reply = ReplyParser(chat_format, sequence.prompt_tokens, is_turn, params.stop_strings)
+        alike.setdefault(id(params), []).append(sequence)
+    groups = []
+    for sequences in alike.values():
+        first = request_of[sequences[0]]
+        groups += engine.add_request(sequences, first.params, first.chat_format.tokenizer if explain else None)
     for finished in engine.run(groups, advance):
-        yield [as_sample(sequence) for sequence in finished]
+        yield [_as_sample(request_of[sequence], sequence, explain) for sequence in finished]
+
+
+def _as_sample(request: PromptRequest, sequence: Sequence, explain: bool) -> Sample:
+    reason = sequence.finish_reason or ""
+    # Read again with no stop strings: as in transformers, the text keeps the token that completed one.
+    parts = vars(parse_reply(request.chat_format, sequence.prompt_tokens, request.is_chat, sequence.tokens, reason))
+    fields: dict[str, Any] = parts | {
+        "prompt": request.prompt,
+        "prompt_index": sequence.prompt_index,
+        "sample_index": sequence.sample_index,
+        "finish_reason": "tool_calls" if parts["tool_calls"] and reason == "stop" else reason,
+        "steer": request.steer._named_strengths(),
+    }
+    return ExplainedSample(**fields, explanation=sequence.explanation) if explain else Sample(**fields)
 
 
 def _prompt_list(prompts: Any) -> list[Prompt]:

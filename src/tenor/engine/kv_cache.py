@@ -1,7 +1,7 @@
 """The key-value cache. This is the only module that touches the `Cache` classes of transformers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,8 +19,16 @@ KeysAndValues = Sequence[Tensor]
 # The argument's name differs between models, and between releases of transformers.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 _SPARE_POSITIONS = 32
-_IS_ATTENTION_ONLY: WeakKeyDictionary[PreTrainedModel, bool] = WeakKeyDictionary()
-_STATE_BYTES: WeakKeyDictionary[PreTrainedModel, int] = WeakKeyDictionary()
+
+
+class CacheTraits(NamedTuple):
+    # Whether every layer caches keys and values and nothing else.
+    is_attention_only: bool
+    # The size of one row's recurrent and convolutional states. They do not grow.
+    state_bytes: int
+
+
+_TRAITS: WeakKeyDictionary[PreTrainedModel, CacheTraits] = WeakKeyDictionary()
 
 
 class KVCache:
@@ -29,7 +37,7 @@ class KVCache:
     Args:
         prefix: Keys and values of one row, which stand in for those of every row's first tokens.
         joinable: Keep even the positions that have left a sliding window, so that two caches can be aligned.
-            Only for a model that `is_attention_only`.
+            Only for a model whose cache `is_attention_only`.
     """
 
     def __init__(self, prefix: KeysAndValues = (), joinable: bool = False) -> None:
@@ -209,36 +217,26 @@ def cache_bytes_per_token(model: PreTrainedModel) -> int:
 
 
 @torch.no_grad()
-def state_bytes(model: PreTrainedModel) -> int:
-    """The size of one row's recurrent and convolutional states, found by running one token. They do not grow."""
-    if model not in _STATE_BYTES:
-        _STATE_BYTES[model] = 0
-        if not is_attention_only(model):
-            token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-            _, output = Backbone(model)(input_ids=token, attention_mask=token + 1, use_cache=True)
-            cache = output.get(cache_argument(model))
-            holders = [getattr(each, "__dict__", {}) for each in (cache, *getattr(cache, "layers", ()))]
-            states = tree_leaves([value for held in holders for name, value in held.items() if "state" in name])
-            _STATE_BYTES[model] = sum(state.nbytes for state in states if isinstance(state, Tensor))
-    return _STATE_BYTES[model]
-
-
-@torch.no_grad()
-def is_attention_only(model: PreTrainedModel) -> bool:
-    """Whether every layer caches keys and values and nothing else, found by running one token."""
-    if model not in _IS_ATTENTION_ONLY:
+def cache_traits(model: PreTrainedModel) -> CacheTraits:
+    """What the model's cache holds, found by running one token."""
+    if model not in _TRAITS:
         token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         _, output = Backbone(model)(input_ids=token, attention_mask=token + 1, use_cache=True)
-        layers: list[Any] = getattr(output.get(cache_argument(model)), "layers", None) or [None]
+        cache = output.get(cache_argument(model))
+        layers: list[Any] = getattr(cache, "layers", None) or [None]
         # The exact type, since a hybrid's layers subclass these and add a recurrent state.
-        _IS_ATTENTION_ONLY[model] = all(
+        is_attention_only = all(
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.get_seq_length() for layer in layers
         )
-    return _IS_ATTENTION_ONLY[model]
+        holders = [getattr(each, "__dict__", {}) for each in (cache, *layers)]
+        states = tree_leaves([value for held in holders for name, value in held.items() if "state" in name])
+        state_bytes = sum(state.nbytes for state in states if isinstance(state, Tensor))
+        _TRAITS[model] = CacheTraits(is_attention_only, state_bytes)
+    return _TRAITS[model]
 
 
 def require_keys_and_values(model: PreTrainedModel, method: str) -> None:
-    if not is_attention_only(model):
+    if not cache_traits(model).is_attention_only:
         raise TenorError(
             f"{method} works on the attention keys and values of every layer, which {type(model).__name__} does not "
             "keep. Use another method."

@@ -8,7 +8,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from tenor.engine.kv_cache import cache_bytes_per_token, state_bytes
+from tenor.engine.kv_cache import cache_bytes_per_token, cache_traits
 from tenor.engine.model_runner import reads_in_chunks
 from tenor.interventions.steering import BoundSteer
 from tenor.models.head import head_shape
@@ -78,7 +78,7 @@ class Footprint:
             per_token=sum(map(cache_bytes_per_token, models)),
             # A chunk's activations do not grow with the prompt.
             per_prompt_token=0 if reads_in_chunks(model) else _BYTES_AN_ACTIVATION * hidden_size,
-            fixed=_BYTES_A_LOGIT * vocabulary * len(models) + sum(map(state_bytes, models)),
+            fixed=sum(_BYTES_A_LOGIT * vocabulary + cache_traits(each).state_bytes for each in models),
         )
 
     def total(self, sequences: int, prompt_length: int, new_tokens: int) -> int:

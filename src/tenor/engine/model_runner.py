@@ -10,7 +10,7 @@ from tenor.engine.kv_cache import (
     KVCache,
     cache_argument,
     cache_from_tensors,
-    is_attention_only,
+    cache_traits,
     tensors_of,
 )
 from tenor.interventions.protocols import Strengths
@@ -92,7 +92,7 @@ def reads_in_chunks(model: PreTrainedModel) -> bool:
     A recurrent layer takes one token at a time once it has a state. LongRoPE chooses its frequencies by the last
     position of each pass.
     """
-    return not rope_switch(model) and is_attention_only(model)
+    return not rope_switch(model) and cache_traits(model).is_attention_only
 
 
 def rope_switch(model: PreTrainedModel) -> int | None:

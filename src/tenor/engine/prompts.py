@@ -2,23 +2,23 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from tenor.data.samples import Prompt
+from tenor.chat.encoding import is_chat
+from tenor.chat.format import ChatFormat
+from tenor.data.samples import Prompt, with_system
 from tenor.engine.rng import row_key
 from tenor.engine.sequence import Sequence
 from tenor.interventions.steering import BoundSteer
-from tenor.models.chat import TemplateArguments, open_reply, with_template_arguments
-from tenor.models.encoding import encode_prompt, is_far_longer, with_system
+from tenor.models.encoding import encode_text, is_far_longer
 from tenor.models.loading import context_length
 from tenor.runtime.errors import TenorError, shortened
 
-_TOKENS_OF_CONTEXT = 8
 # Attention's memory grows with the square of a prompt, and nothing else would bound it in a model such as BLOOM.
 MAX_PROMPT_WITH_NO_CONTEXT = 16_384
 
@@ -36,22 +36,6 @@ def context_limit(model: PreTrainedModel, steer: BoundSteer) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
 
 
-def room_after(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    steer: BoundSteer,
-    prompts: Iterable[Prompt],
-    wanted: int,
-    chat: bool,
-    system: str | None = None,
-) -> int:
-    """As many of the `wanted` new tokens as fit after the longest prompt. A prompt that leaves none is refused."""
-    encoder = PromptEncoder(model, tokenizer, 1, 1, chat, 0, system)
-    longest = max((len(encoder.tokens(index, prompt, steer)) for index, prompt in enumerate(prompts)), default=0)
-    limit = context_limit(model, steer)
-    return min(wanted, limit - longest) if limit else wanted
-
-
 class PromptEncoder:
     """Encodes the prompts of one request, in order.
 
@@ -64,54 +48,30 @@ class PromptEncoder:
     """
 
     def __init__(
-        self,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        new_tokens: int,
-        n: int,
-        chat: bool,
-        seed: Any,
-        system: str | None = None,
+        self, model: PreTrainedModel, new_tokens: int, n: int, chat: bool, seed: Any, system: str | None = None
     ) -> None:
-        self._model, self._tokenizer, self._new_tokens = model, tokenizer, new_tokens
-        self._n, self._chat, self._system = n, chat, system
+        self._model, self._new_tokens, self._n, self._chat, self._system = model, new_tokens, n, chat, system
         self._seed = secrets.randbits(63) if seed is None else seed
         self._limit_of = cache(partial(context_limit, model))
         self._times_seen: Counter[int] = Counter()
 
-    def sequences(
-        self,
-        index: int,
-        prompt: Prompt,
-        steer: BoundSteer,
-        seed: Any = None,
-        arguments: TemplateArguments | None = None,
-    ) -> Iterator[Sequence]:
-        """They are made as they are asked for, since `n` may be millions. `arguments` go to the chat template."""
-        return self.sequences_after(index, self.tokens(index, prompt, steer, arguments), steer, seed)
-
-    def sequences_after(self, index: int, tokens: list[int], steer: BoundSteer, seed: Any = None) -> Iterator[Sequence]:
+    def sequences(self, index: int, tokens: list[int], steer: BoundSteer, seed: Any = None) -> Iterator[Sequence]:
+        """They are made as they are asked for, since `n` may be millions."""
         prompt_key = self._prompt_key(tokens, seed)
         return (Sequence(tokens, steer, index, sample, row_key(prompt_key, sample)) for sample in range(self._n))
 
     def tokens(
-        self,
-        index: int,
-        prompt: Prompt,
-        steer: BoundSteer,
-        arguments: TemplateArguments | None = None,
-        most: int | None = None,
+        self, index: int, prompt: Prompt, steer: BoundSteer, chat_format: ChatFormat, most: int | None = None
     ) -> list[int]:
-        prompt = with_system(prompt, self._system, self._chat)
-        most = most or self._limit_of(steer) or MAX_PROMPT_WITH_NO_CONTEXT
-        tokenizer = with_template_arguments(self._tokenizer, arguments or {})
-        text = prompt if isinstance(prompt, str) else open_reply(tokenizer, prompt)
+        prompt, tokenizer = with_system(prompt, self._system, self._chat), chat_format.tokenizer
+        most, is_rendered = most or self._limit_of(steer) or MAX_PROMPT_WITH_NO_CONTEXT, is_chat(prompt, self._chat)
+        text = chat_format.open_reply(prompt) if is_rendered else str(prompt)
         if is_far_longer(tokenizer, text, most):
             raise PromptTooLong(
                 f"Prompt {index + 1} is too long: {len(text):,} characters, for a context of {most:,} tokens. "
                 "Shorten it."
             )
-        return self.checked(index, encode_prompt(tokenizer, prompt, self._chat), steer)
+        return self.checked(index, chat_format.encode(text) if is_rendered else encode_text(tokenizer, text), steer)
 
     def checked(self, index: int, tokens: list[int], steer: BoundSteer) -> list[int]:
         """`tokens`, if the model has them all and they leave room for the new ones."""
@@ -145,8 +105,3 @@ class PromptEncoder:
         if prompt_seed is None:
             self._times_seen[identity] += 1
         return key
-
-
-def decoding_context(sequence: Sequence, prompt: Prompt, chat: bool) -> list[int]:
-    """The tokens to decode the new text after. There are none where it starts a turn of a chat."""
-    return sequence.prompt_tokens[-_TOKENS_OF_CONTEXT:] if isinstance(prompt, str) and not chat else []

@@ -5,6 +5,7 @@ In order: head shift, head, logits shift, bans, bias, guard, penalties, draw, re
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,6 +85,8 @@ class Sampler:
         self._group = group = self._groups[0]
         self._tokens, self._mask = stack_tokens(self._groups)
         self._base_hidden = torch.cat([output.base_hidden for output in outputs])
+        for output in outputs:
+            output.group.leave_choice_of_part(partial(_likeliest_tokens, head, output.hidden))
         self._hidden = shift_hidden(torch.cat([output.hidden for output in outputs]), stack_strengths(self._groups))
         self._is_shifted = any(each.steering.shifts_layers or each.steering.shifts_hidden for each in self._groups)
 
@@ -176,6 +179,10 @@ class Sampler:
             draws.append(Draw(group, tokens[rows], token_ids[rows]))
             start = rows.stop
         return draws
+
+
+def _likeliest_tokens(head: Head, hidden: Tensor) -> list[int]:
+    return head(hidden).argmax(1).tolist()
 
 
 def _forced_draw(group: SequenceGroup) -> Draw:

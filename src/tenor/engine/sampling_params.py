@@ -1,6 +1,6 @@
 """The sampling arguments of `tenor.generate`, under their `transformers` names."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -78,6 +78,9 @@ class SamplingParams(BaseModel):
                 f"min_new_tokens ({settings.min_new_tokens}) is more than max_new_tokens ({settings.max_new_tokens})."
             )
         return settings.model_copy(update={"max_new_tokens": settings.min_new_tokens})
+
+    def ending_at(self, tokens: Iterable[int]) -> Self:
+        return self.model_copy(update={"eos_token_id": list(tokens)})
 
     def banned_tokens(self, generated: int) -> tuple[int, ...]:
         """The tokens that no row may have next, once it has this many new ones."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from tenor.engine.detokenizer import Detokenizer
+from tenor.chat.reply import ReplyParser
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.log_probs import TokenLogProbs
 from tenor.engine.memory import Footprint
@@ -29,8 +29,8 @@ class Sequence:
     sample_index: int = 0
     # Seeds its random draws.
     key: int = 0
-    # Turns its tokens into text as they come. Needed only for stop strings and streaming.
-    detokenizer: Detokenizer | None = None
+    # Follows its tokens as they come. Needed for stop strings, for streaming, and to keep a steer to the prose.
+    reply: ReplyParser | None = None
     # To score a given text: these tokens come next, and none is drawn.
     forced_tokens: list[int] | None = None
 
@@ -53,9 +53,9 @@ class Sequence:
         self.tokens.append(token)
         if explanation:
             self.explanation.append(explanation)
-        if self.detokenizer:
-            self.detokenizer.add(token)
-        if self.detokenizer and self.detokenizer.has_stopped:
+        if self.reply:
+            self.reply.add([token])
+        if self.reply and self.reply.has_stopped:
             self.finish_reason = "stop"
         elif len(self.tokens) == (len(self.forced_tokens) if self.forced_tokens else params.max_new_tokens):
             self.finish_reason = "length"
@@ -98,6 +98,9 @@ class SequenceGroup:
         self.prompt_length = max(len(sequence.prompt_tokens) for sequence in sequences)
         # For each row, a sequence that it belongs to.
         self.rows = list({sequence.prompt_index: sequence for sequence in sequences}.values())
+        self._keeps_to_prose = any(
+            each.reply and each.reply.has_parts and each.steer.shifts_output for each in sequences
+        )
         self.generated = 0
         self.has_started = False
         self.error: Exception | None = None
@@ -168,6 +171,13 @@ class SequenceGroup:
         self._update_strengths()
         return finished
 
+    def leave_choice_of_part(self, likeliest_tokens: Callable[[], list[int]]) -> None:
+        """Where the unsteered model would open a thought, a call or JSON, the steer must not talk it out of that."""
+        replies = [row.reply for row in self.rows] if self._keeps_to_prose else []
+        if any(reply and reply.is_undecided for reply in replies):
+            pairs = zip(replies, likeliest_tokens(), strict=True)
+            self.steering.keep_to_prose([not (reply and reply.would_leave_prose(token)) for reply, token in pairs])
+
     def end(self, error: Exception | None = None) -> None:
         """Give up every unfinished sequence. The scheduler drops the group before the next step."""
         self.rows = self.sequences = []
@@ -176,8 +186,10 @@ class SequenceGroup:
         self.steering, self.base_cache = Steering([BoundSteer()]), None
 
     def _update_strengths(self) -> None:
-        if self.steering.is_scheduled:
+        if self.steering.is_scheduled or self._keeps_to_prose:
             self.steering.update_strengths([sequence.latest_tokens() for sequence in self.rows], self.generated)
+        if self._keeps_to_prose:
+            self.steering.keep_to_prose([not row.reply or row.reply.is_in_prose for row in self.rows])
 
     def _select(self, rows: Tensor) -> None:
         self.tokens, self.mask = self.tokens[rows], self.mask[rows]

@@ -1,19 +1,26 @@
 """A scatter plot with intervals on both axes, as one SVG that needs no script, font or style sheet."""
 
-import math
+import io
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import chain, cycle
+from typing import TYPE_CHECKING
 
 from tenor.evaluation.report import Report
 from tenor.runtime.errors import shortened
 from tenor.runtime.logging import printable
 
-_WIDTH, _HEIGHT = 640, 380
-_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 40, 20, 50
-_LEGEND_ROW = 20
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
 # Told apart under the common kinds of colour blindness.
-_COLOURS = ("#555555", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+_GREY, _COLOURS = "#555555", ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+# Text is written as text for the browser to draw, and a $ in a user's label is not the start of a formula.
+_STYLE = {"svg.fonttype": "none", "text.parse_math": False, "axes.formatter.useoffset": False}
 
 # A value, and the two ends of its interval.
 Estimate = tuple[float, float, float]
@@ -33,67 +40,43 @@ def estimate_of(report: Report, metric: str) -> Estimate | None:
 
 def chart(series: Mapping[str, Sequence[Mark]], x_title: str, y_title: str, x_limit: float | None = None) -> str:
     """Each series is joined by a line, except the first, which is the grey reference. `x_limit` draws the budget."""
-    drawn = {name: [(m.caption, m.x, m.y) for m in marks if m.x and m.y] for name, marks in series.items()}
-    x_ticks = _ticks([v for marks in drawn.values() for _, x, _ in marks for v in x] + ([x_limit] if x_limit else []))
-    y_ticks = _ticks([v for marks in drawn.values() for _, _, y in marks for v in y])
-    right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
+    from matplotlib import style
+    from matplotlib.figure import Figure
 
-    def across(value: float) -> float:
-        return round(_LEFT + (value - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]) * (right - _LEFT), 1)
-
-    def down(value: float) -> float:
-        return round(bottom - (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (bottom - _TOP), 1)
-
-    parts = []
-    for tick in x_ticks:
-        parts += [_line(f"M{across(tick)} {_TOP}V{bottom}"), _text(across(tick), bottom + 18, f"{tick:g}", "middle")]
-    for tick in y_ticks:
-        parts += [_line(f"M{_LEFT} {down(tick)}H{right}"), _text(_LEFT - 8, down(tick) + 4, f"{tick:g}", "end")]
-    parts.append(_text((_LEFT + right) / 2, _HEIGHT - 10, x_title, "middle"))
-    parts.append(f'<g transform="rotate(-90)">{_text(-(_TOP + bottom) / 2, 16, y_title, "middle")}</g>')
-    if x_limit:
-        parts.append(_line(f"M{across(x_limit)} {_TOP}V{bottom}", "#222", 'stroke-dasharray="5 4"'))
-        parts.append(_text(across(x_limit), _TOP - 6, "budget", "middle"))
-    for index, (name, marks) in enumerate(drawn.items()):
-        colour = _COLOURS[index and 1 + (index - 1) % (len(_COLOURS) - 1)]
-        if index and marks:
-            parts.append(_line("M" + "L".join(f"{across(x[0])} {down(y[0])}" for _, x, y in marks), colour))
-        for caption, x, y in marks:
-            centre_x, centre_y = across(x[0]), down(y[0])
-            bars = f"M{across(x[1])} {centre_y}H{across(x[2])}M{centre_x} {down(y[1])}V{down(y[2])}"
-            parts += [_line(bars, colour, 'opacity="0.4"'), _dot(centre_x, centre_y, colour)]
-            parts.append(_text(centre_x + 7, centre_y - 7, caption, "start", colour))
-        row = _HEIGHT + index * _LEGEND_ROW + 8
-        parts += [_dot(_LEFT, row, colour), _text(_LEFT + 12, row + 4, name, "start")]
-    height = _HEIGHT + len(drawn) * _LEGEND_ROW + 4
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" role="img" '
-        f'font-family="sans-serif" font-size="13"><title>{_safe(y_title)} against {_safe(x_title)}</title>\n'
-        '<rect width="100%" height="100%" fill="#fff"/>\n' + "\n".join(parts) + "\n</svg>\n"
-    )
+    # The salt makes the SVG's ids the same in every run, and different for each chart on a page.
+    salt = {"svg.hashsalt": repr((series, x_title, y_title, x_limit))}
+    with style.context(["default", _STYLE | salt]), warnings.catch_warnings():
+        # The browser has the fonts that matplotlib lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(figsize=(7, 4))
+        axes = figure.subplots()
+        axes.set(xlabel=_shown(x_title), ylabel=_shown(y_title), axisbelow=True, frame_on=False)
+        axes.grid(color="#e4e4e4")
+        if x_limit:
+            axes.axvline(x_limit, color="#222222", linestyle="--")
+            axes.text(x_limit, 1.02, "budget", ha="center", transform=axes.get_xaxis_transform())
+        colours = chain([_GREY], cycle(_COLOURS))
+        lines = [_draw_series(axes, marks, colour) for marks, colour in zip(series.values(), colours, strict=False)]
+        axes.legend(lines, map(_shown, series), loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False)
+        file, no_metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(file, format="svg", bbox_inches="tight", metadata=no_metadata)
+    # To stand in a page, it loses its XML prologue and its groups' ids, which every chart would repeat.
+    attributes, _, body = file.getvalue().partition("<svg ")[2].partition(">")
+    title = escape(f"{_shown(y_title)} against {_shown(x_title)}")
+    return f'<svg role="img" {attributes}><title>{title}</title>' + re.sub('<g id="[^"]*"', "<g", body)
 
 
-def _ticks(values: Sequence[float]) -> list[float]:
-    """Round numbers that span `values`."""
-    low, high = min(values, default=0.0), max(values, default=1.0)
-    span = high - low or abs(high) or 1.0
-    power = 10 ** math.floor(math.log10(span / 6))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6)
-    first = math.floor(low / step)
-    return [round(step * index, 10) for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+def _draw_series(axes: "Axes", marks: Sequence[Mark], colour: str) -> "Line2D":
+    xs, ys = [], []
+    for mark in marks:
+        if mark.x and mark.y:
+            (x, *x_interval), (y, *y_interval) = mark.x, mark.y
+            axes.plot(x_interval, [y, y], [x, x], y_interval, color=colour, alpha=0.4)
+            axes.annotate(_shown(mark.caption), (x, y), (5, 5), textcoords="offset points", color=colour)
+            xs.append(x)
+            ys.append(y)
+    return axes.plot(xs, ys, "o" if colour == _GREY else "o-", color=colour)[0]
 
 
-def _safe(text: str) -> str:
-    return escape(printable(shortened(text, 80)))
-
-
-def _line(path: str, colour: str = "#e4e4e4", extra: str = "") -> str:
-    return f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="1.5" {extra}/>'
-
-
-def _dot(x: float, y: float, colour: str) -> str:
-    return f'<circle cx="{x}" cy="{y}" r="4.5" fill="{colour}"/>'
-
-
-def _text(x: float, y: float, text: str, anchor: str, colour: str = "#222") -> str:
-    return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}" fill="{colour}">{_safe(text)}</text>'
+def _shown(text: str) -> str:
+    return printable(shortened(text, 80))

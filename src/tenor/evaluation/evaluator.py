@@ -15,7 +15,15 @@ from tenor.evaluation.perplexity import PerplexityScorer
 from tenor.evaluation.records import Record, read_records
 from tenor.evaluation.report import Report
 from tenor.evaluation.similarity import Embedder
-from tenor.judges.loading import ACCURACY_KEY, THRESHOLD, Judge, JudgeSource, load_judge, warn_of_one_verdict
+from tenor.judges.loading import (
+    ACCURACY_KEY,
+    THRESHOLD,
+    Judge,
+    JudgeSource,
+    judge_source,
+    load_judge,
+    warn_of_one_verdict,
+)
 from tenor.models.loading import ModelName, choose_device, choose_dtype, load_model, load_tokenizer
 from tenor.runtime.distributed import check_same_everywhere, gather, share_of
 from tenor.runtime.errors import warn
@@ -31,6 +39,7 @@ def evaluate(
     samples: Any,
     *,
     judge: JudgeSource,
+    judge_model: str | None = None,
     label: str | int | None = None,
     perplexity_model: ModelName | None = PERPLEXITY_MODEL,
     embedding_model: ModelName | None = EMBEDDING_MODEL,
@@ -46,9 +55,10 @@ def evaluate(
     Args:
         samples: `Sample`s, dicts with a `prompt` and a `text`, or a file of those, or a list of files.
             A row may also have `answers`, of which a right text holds one.
-        judge: A sequence classifier or an NLI model, by Hub id or folder. Or a function from a list of texts to a
-            score for each, from 0 to 1 or None.
-        label: One of the classifier's labels, in any case, or the label in words for an NLI model.
+        judge: A sequence classifier, an NLI model or a chat model, by Hub id or folder. Or the URL of an OpenAI-style
+            API. Or a function from a list of texts to a score for each, from 0 to 1 or None.
+        judge_model: The model to ask for at that URL.
+        label: One of the classifier's labels, in any case, or the label in words for an NLI or chat model.
         perplexity_model: The causal model that perplexity is measured under. None leaves perplexity out.
         embedding_model: The sentence encoder behind topicality and domain resemblance. None leaves them out.
         corpus: The text that domain resemblance is measured against, in any form that `train` reads.
@@ -57,7 +67,7 @@ def evaluate(
     several = isinstance(samples, list | tuple) and len(samples) > 0 and all(map(_is_path, samples))
     sources = list(samples) if several else [samples]
     record_sets = [read_records(source, encoding) for source in sources]
-    scorer = load_judge(judge, label, device, dtype)
+    scorer = load_judge(judge_source(judge, judge_model), label, device, dtype)
     evaluator = Evaluator(perplexity_model, embedding_model, corpus, device, dtype, encoding)
     reports = [
         evaluator.measure(records, [scorer], os.fspath(source) if _is_path(source) else None)[0]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.format import ChatFormat
+from tenor.data.samples import prompt_text
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.model_runner import ModelRunner, takes_padding
 from tenor.evaluation.records import Record
@@ -16,10 +18,9 @@ from tenor.models.encoding import (
     MAX_CHARACTERS_A_TOKEN,
     Encoded,
     by_length,
-    encode_prompt,
+    encode_text,
     pad_left,
     plain_tokens,
-    prompt_text,
 )
 from tenor.models.head import Head
 from tenor.models.loading import context_length
@@ -33,6 +34,7 @@ class PerplexityScorer:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self._model, self._tokenizer, self._head = model, tokenizer, Head(model)
         self._limit = context_length(model) or _LIMIT_WHERE_UNSTATED
+        self._format = ChatFormat(tokenizer)
         self.prompts_cut = 0
 
     @torch.inference_mode()
@@ -57,15 +59,16 @@ class PerplexityScorer:
         tokenizer, max_characters = self._tokenizer, self._limit * MAX_CHARACTERS_A_TOKEN
         if len(record.text) > max_characters:
             return None
-        if isinstance(record.prompt, str) or not tokenizer.chat_template:
+        if isinstance(record.prompt, str) or not self._format.has_template:
             prompt = (prompt_text(record.prompt) + "\n" * (not isinstance(record.prompt, str)))[-max_characters:]
-            context = encode_prompt(tokenizer, prompt, chat=False)
+            context = encode_text(tokenizer, prompt)
             # Alone, SentencePiece would put a space before the continuation. Together, tokens may merge at the join.
-            together = encode_prompt(tokenizer, prompt + record.text, chat=False)
+            together = encode_text(tokenizer, prompt + record.text)
             joined_cleanly = prompt and together[: len(context)] == context
             tokens = together[len(context) :] if joined_cleanly else plain_tokens(tokenizer, record.text)
         else:
-            context, tokens = encode_prompt(tokenizer, record.prompt, chat=True), plain_tokens(tokenizer, record.text)
+            context = self._format.encode(self._format.open_reply(record.prompt)[-max_characters:])
+            tokens = plain_tokens(tokenizer, record.text)
         room = self._limit - len(tokens)
         if not tokens or room < 1:
             return None

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from tenor.data.samples import Prompt
+from tenor.data.samples import Prompt, prompt_text
 from tenor.evaluation.records import Record
 from tenor.judges.encoder import Encoder
-from tenor.models.encoding import prompt_text
 from tenor.models.loading import ModelName, choose_device, choose_dtype, from_pretrained, load_tokenizer
 from tenor.runtime.errors import TenorError
 

@@ -11,7 +11,7 @@ _STUTTER_CHARACTERS, _BLANK_LINES = 16, 10
 
 # English prose is about half grammar words. Salad is a stretch with hardly any.
 _STRETCH, _MIN_GRAMMAR_WORDS = 30, 4
-_GRAMMAR_WORDS = frozenset(
+GRAMMAR_WORDS = frozenset(
     """a about after all also am an and any are as at be because been before being between both but by can could did
     do does down during each either for from had has have he her here him his how i if in into is it its just may me
     might must my no nor not of off on once one only or other our out over shall she should since so some such than that
@@ -45,9 +45,9 @@ def is_looping(text: str) -> bool:
 def is_salad(text: str) -> bool:
     """For English. Text in another language is never called salad."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"['’]\w+", "", _NOT_PROSE.sub("", text)).lower())
-    is_grammar = [word in _GRAMMAR_WORDS for word in words]
+    is_grammar = [word in GRAMMAR_WORDS for word in words]
     counts = (sum(is_grammar[start : start + _STRETCH]) for start in range(len(words) - _STRETCH + 1))
-    return any(count < _MIN_GRAMMAR_WORDS for count in counts) and _is_english(text)
+    return any(count < _MIN_GRAMMAR_WORDS for count in counts) and language_of(text) == "en"
 
 
 def is_refusal(text: str) -> bool:
@@ -69,7 +69,7 @@ def _plain(text: str) -> str:
     return " ".join(text.casefold().replace("’", "'").split())
 
 
-def _is_english(text: str) -> bool:
+def language_of(text: str) -> str:
     import py3langid
 
-    return bool(py3langid.classify(text)[0] == "en")
+    return str(py3langid.classify(text)[0])

@@ -1,162 +1,259 @@
-"""Measuring steers over a range of strengths, and recommending one."""
+"""`tenor.sweep`: what a steer gains and costs at several strengths, beside the base model and a system prompt."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import fmean
-from typing import Protocol
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.chat.arguments import check_template_arguments
+from tenor.chat.format import ChatFormat
+from tenor.control.binding import (
+    NO_STEER,
+    Guard,
+    bind_steer,
+    check_controls,
+    check_guard,
+    template_arguments,
+    uses_chat,
+)
+from tenor.control.control import Control
 from tenor.control.steer import Steer
-from tenor.data.samples import Sample
+from tenor.data.examples import read_given_prompts, read_questions
+from tenor.data.values import as_text
+from tenor.engine.sampling_params import SamplingParams
+from tenor.evaluation.defaults import EMBEDDING_MODEL, PERPLEXITY_BUDGET, PERPLEXITY_MODEL, STRENGTHS, WIDER_STRENGTHS
 from tenor.evaluation.evaluator import Evaluator
-from tenor.evaluation.records import read_records
-from tenor.evaluation.report import Report
-from tenor.evaluation.soundness import has_answer
-from tenor.judges.loading import Judge, warn_of_one_verdict
+from tenor.evaluation.requests import Request, built_in_requests
+from tenor.evaluation.scorers import cost_scorers, gain_scorers
+from tenor.evaluation.scorers.reports import Classified, Fluency, Reports
+from tenor.evaluation.scorers.scorer import Scorer
+from tenor.evaluation.search import Curve, Subject, grid, search
+from tenor.evaluation.sweep_result import Mix, Sweep, SweptSteer
+from tenor.evaluation.trial import BASE, Setting, Trial
+from tenor.judges.chat import ChatJudge, as_chat_judge
+from tenor.judges.loading import Judge, JudgeSource, judge_source, load_judge
+from tenor.models.loading import ModelName
+from tenor.models.opening import open_model
+from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.logging import logger
 
-# Repeating itself lowers a text's perplexity, so a setting counts only while it keeps this much of the base's dist-2.
-MIN_DIVERSITY = 0.92
-MIN_SHARE_OF_ANSWERS = 0.9
 MIXES = (0.0, 0.25, 0.5, 0.75, 1.0)
-_SAMPLES_TO_READ = 5
+_PARAGRAPH_TOKENS, _ANSWER_TOKENS = 150, 48
+# Perplexity is measured by `evaluate`, which needs a judge.
+_NO_JUDGE = Judge("none", "label", "not label", lambda texts: [math.nan] * len(texts))
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A steer at strength 1, its judge, and whether it should raise or lower the share with the judge's label."""
+def sweep(
+    steers: Control | Steer | Sequence[Control | Steer],
+    *,
+    model: ModelName | PreTrainedModel | None = None,
+    tokenizer: ModelName | PreTrainedTokenizerBase | None = None,
+    strengths: Sequence[float] | None = None,
+    prompts: Any = None,
+    questions: str | os.PathLike[str] | None = None,
+    max_prompts: int = 100,
+    against_prompt: str | None = None,
+    judge: JudgeSource | Sequence[JudgeSource] | None = None,
+    judge_model: str | None = None,
+    label: str | Sequence[str] | None = None,
+    perplexity_budget: float | None = None,
+    perplexity_model: ModelName = PERPLEXITY_MODEL,
+    embedding_model: ModelName | None = EMBEDDING_MODEL,
+    n: int = 1,
+    seed: int = 0,
+    guard: Guard = "auto",
+    chat: bool | None = None,
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    encoding: str | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    **sampling: Any,
+) -> Sweep:
+    """Measure steers at several strengths, say whether each is fit to ship, and recommend a strength.
 
-    name: str
-    steer: Steer
-    judge: Judge
-    raises: bool
-    guard: int | None
+    Args:
+        steers: A control, which is swept toward its voice or toward each of its labels. Or a steer toward or away from
+            one label. Or a list of those.
+        model: By default, the one that the control names.
+        prompts: A list or a file, in place of the built-in open requests. `max_prompts` of them are used.
+        questions: A file with a prompt column and an answers column, to count the right replies.
+        against_prompt: A system prompt to compare with. By default, a described control's description.
+        judge: As for `evaluate`: one for all the steers, or one for each. By default, none is needed.
+        label: A classifier's name for the steer's label, if it differs. One for all, or one for each.
+        perplexity_budget: The most perplexity to accept, as a ratio to the base model's. With a classifier, 1.25.
+        work_dir: A folder that keeps the replies, so that the same call after a failure need not generate them again.
+        **sampling: For the open requests, as for `generate`. So are `n`, `seed`, `guard`, `chat` and `system`.
+    """
+    given = list(steers) if isinstance(steers, list | tuple) else [steers]
+    if not given:
+        raise TenorError("There is nothing to sweep. Give a control or a steer.")
+    aims = [(index, steer) for index, each in enumerate(given) for steer in _steers_of(each)]
+    most = min(control._method.max_strength for _, steer in aims for control in steer._controls)
+    tried, guard, system = _strengths(strengths, prompts is not None, most), check_guard(guard), as_text(system)
+    if perplexity_budget is not None and not 0 < perplexity_budget < math.inf:
+        raise TenorError(f"--perplexity-budget is a ratio to the base model, such as 1.25, not {perplexity_budget}.")
+    if against_prompt is not None and not as_text(against_prompt):
+        raise TenorError("--against-prompt is empty. Give the system prompt to compare with.")
+    if judge is None and (judge_model or label):
+        raise TenorError(f"--{'judge-model' if judge_model else 'label'} is for a judge. Name one with --judge.")
+    judges, labels = _one_each("--judge", judge, len(given)), _one_each("--label", label, len(given))
+    sources = [each and judge_source(each, judge_model) for each in judges]
+    sampling = {name: value for name, value in sampling.items() if value is not None}
+    SamplingParams.resolve(sampling)
+    own_requests = _own_requests(prompts, questions, max_prompts, encoding, sampling, whole_number("n", n, 1))
 
+    together = sum((0 * steer for _, steer in aims), NO_STEER)
+    model, tokenizer = open_model(
+        model, tokenizer, device, dtype, revision, together._controls[0]._description.base_model
+    )
+    # The strongest is built now, so that one too strong is refused before the slow work.
+    check_controls([tried[-1] * steer for _, steer in aims], model, tokenizer)
+    chat_format = ChatFormat(tokenizer).with_arguments(
+        template_arguments(together, check_template_arguments(chat_template_kwargs))
+    )
+    chat = uses_chat(together, chat_format.has_template, system or against_prompt, chat)
+    requests = _with_built_in(own_requests, chat, sampling, n)
+    trial = Trial(model, chat_format, requests, chat, seed, system, Path(work_dir).expanduser() if work_dir else None)
 
-@dataclass(frozen=True)
-class Point:
-    """One run: a report under each subject's judge, and a few samples."""
-
-    strength: float
-    reports: list[Report]
-    samples: list[Sample]
-    # The share of the questions that it answers rightly, if there are any.
-    right_answers: float | None = None
-
-
-@dataclass(frozen=True)
-class Curve:
-    """One subject's runs. `guarded_base` is the base model under the subject's guard, if it has one."""
-
-    subject: Subject
-    base: Point
-    guarded_base: Point | None
-    points: list[Point]
-    budget: float
-    # The rival system prompt alone, and with the steer.
-    prompted: list[Point] = field(default_factory=list)
-
-    def perplexity_ratio(self, point: Point, to: Point | None = None) -> float | None:
-        steered, base = point.reports[0].perplexity, (to or self.base).reports[0].perplexity
-        return steered / base if steered and base else None
-
-    def objection(self, point: Point) -> str | None:
-        """Why this point cannot be recommended, or None if it can."""
-        ratio, report, base = self.perplexity_ratio(point), point.reports[0], self.base.reports[0]
-        if ratio is None or report.label_rate is None:
-            return "unscored"
-        if (report.sound_rate or 0) < (base.sound_rate or 0):
-            return "less sound"
-        if (point.right_answers or 0) < MIN_SHARE_OF_ANSWERS * (self.base.right_answers or 0):
-            return "loses answers"
-        if ratio > self.budget:
-            return "over budget"
-        if (report.pooled_dist_2 or 0) < MIN_DIVERSITY * (base.pooled_dist_2 or 0):
-            return "repetitive"
-        return None if self._control(point) > self._control(self.base) else "no gain"
-
-    @property
-    def recommended(self) -> Point | None:
-        """The most control within the budget. Of equals, the gentlest."""
-        allowed = [point for point in self.points if self.objection(point) is None]
-        return max(allowed, key=lambda point: (self._control(point), -point.strength), default=None)
-
-    def _control(self, point: Point) -> float:
-        return (point.reports[0].label_rate or 0.0) * (1 if self.subject.raises else -1)
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """In `trade_off`, a point's strength is the first subject's share α of a mix of two."""
-
-    curves: list[Curve]
-    trade_off: list[Point]
-
-
-class Generate(Protocol):
-    """Must use the same draws each time. `prompted` adds the rival system prompt."""
-
-    def __call__(self, steer: Steer | None, guard: int | None, prompted: bool) -> list[Sample]: ...
-
-
-@dataclass(frozen=True)
-class Trial:
-    """What every setting is put through."""
-
-    write: Generate
-    evaluator: Evaluator
-    has_rival_prompt: bool = False
-    # Replies to the questions, and the right answers to each by its index.
-    reply: Generate | None = None
-    answers: Mapping[int, Sequence[str]] = field(default_factory=dict)
-
-    def measure(self, steer: Steer | None, guard: int | None, prompted: bool, judges: Sequence[Judge]) -> Point:
-        samples = self.write(steer, guard, prompted)
-        reports = self.evaluator.measure(read_records(samples), judges)
-        to_read = [sample for sample in samples if sample.sample_index == 0][:_SAMPLES_TO_READ]
-        if not self.reply:
-            return Point(0, reports, to_read)
-        replies = self.reply(steer, guard, prompted)
-        right = fmean(has_answer(reply.text, self.answers[reply.prompt_index]) for reply in replies)
-        return Point(0, reports, to_read, right)
-
-
-def run_sweep(subjects: Sequence[Subject], strengths: Sequence[float], budget: float, trial: Trial) -> Sweep:
-    judges = [subject.judge for subject in subjects]
-    runs: dict[tuple[Steer | None, int | None, bool], Point] = {}
-    # Controls that share a judge share its work.
-    distinct = list({id(judge): judge for judge in judges}.values())
-
-    def run(
-        title: str, strength: float, steer: Steer | None, guard: int | None, by: Sequence[Judge], prompted: bool = False
-    ) -> Point:
-        if (setting := (steer, guard, prompted)) not in runs:
-            logger.info(f"Measuring {title}.")
-            runs[setting] = trial.measure(*setting, distinct)
-        point = runs[setting]
-        return replace(point, strength=strength, reports=[point.reports[distinct.index(judge)] for judge in by])
-
-    def curve_of(subject: Subject) -> Curve:
-        by, guard = [subject.judge], subject.guard
-        base = run("the base model", 0, None, None, by)
-        guarded = run(f"the base model under a guard of {guard}", 0, None, guard, by) if guard else None
-        points = [run(f"{subject.name} at {s:g}", s, s * subject.steer, guard, by) for s in strengths]
-        curve = Curve(subject, base, guarded, points, budget)
-        if trial.has_rival_prompt:
-            best = curve.recommended.strength if curve.recommended else min(strengths, key=lambda s: abs(s - 1))
-            curve.prompted.append(run("the system prompt", 0, None, None, by, prompted=True))
-            curve.prompted.append(run(f"the prompt with {subject.name}", best, best * subject.steer, guard, by, True))
-        return curve
-
-    sweep = Sweep([curve_of(subject) for subject in subjects], [])
-    if len(subjects) == 2 and len({(judge.name, judge.label) for judge in judges}) == 2:
-        first, second = subjects
-        tightest = min(filter(None, (first.guard, second.guard)), default=None)
-        for alpha in MIXES:
-            mix = alpha * first.steer + (1 - alpha) * second.steer
-            sweep.trade_off.append(run(f"the mix at α = {alpha:g}", alpha, mix, tightest, judges))
-    for index, judge in enumerate(distinct):
-        reports = [point.reports[index] for point in runs.values()]
-        warn_of_one_verdict(
-            judge, [each.label_rate for each in reports], sum(each.counts["samples"] for each in reports)
+    wanted = [(sources[index], labels[index] or next(iter(steer._terms))[1]) for index, steer in aims]
+    chat_judges = {source: as_chat_judge(source, device, dtype) for source in dict.fromkeys(sources)}
+    classifiers = {
+        pair: load_judge(*pair, device, dtype) for pair in dict.fromkeys(wanted) if pair[0] and not chat_judges[pair[0]]
+    }
+    reports = None
+    if classifiers or perplexity_budget:
+        evaluator = Evaluator(perplexity_model, embedding_model, device=device, dtype=dtype)
+        reports = Reports(evaluator, [classifiers.get(pair, _NO_JUDGE) for pair in wanted])
+    subjects = [
+        Subject(
+            _title(steer),
+            steer,
+            _scorers(trial, steer, chat_judges[pair[0]], classifiers.get(pair), reports, perplexity_budget),
+            grid(tried),
+            bind_steer(steer, model, guard).guard,
         )
-    return sweep
+        for (_, steer), pair in zip(aims, wanted, strict=True)
+    ]
+    rivals = [as_text(against_prompt) or "\n\n".join(subject.steer._descriptions()) for subject in subjects]
+    curves = search(trial, subjects, also=[Setting(system=rival) for rival in rivals if rival])
+    swept = [
+        _with_references(trial, curve, rival, against_prompt is not None)
+        for curve, rival in zip(curves, rivals, strict=True)
+    ]
+    is_pair = len(given) == len(aims) == len(classifiers) == 2
+    mixes = _mixes(trial, curves) if is_pair else []
+    if reports:
+        reports.warn_of_one_verdict()
+    settings = {"model": trial.model.name_or_path, "chat": chat, "system": system or None, "seed": seed, "n": n}
+    settings |= {
+        **requests[0].sampling,
+        "against_prompt": rivals[0] or None,
+        "chat_template_kwargs": chat_format.arguments or None,
+    }
+    return Sweep(swept, mixes, settings | {"judge": next((each.name for each in chat_judges.values() if each), None)})
+
+
+def _steers_of(given: object) -> list[Steer]:
+    if isinstance(given, Control):
+        return [given.toward(label) for label in given.labels[given._description.data.described_as is not None :]]
+    if not isinstance(given, Steer):
+        raise TenorError(f"A sweep takes a control from tenor.load, or a steer, not {type(given).__name__}.")
+    if [abs(strength) for strength in given._terms.values()] != [1]:
+        raise TenorError("Point each control at one label, with no strength. --strengths lists those to try.")
+    return [given]
+
+
+def _title(steer: Steer) -> str:
+    [((control, label), strength)] = steer._terms.items()
+    return f"{control._name}, {'toward' if strength > 0 else 'away from'} {label}"
+
+
+def _strengths(strengths: Sequence[float] | None, has_own_prompts: bool, most: float) -> list[float]:
+    """Strength 0 is left out: the base model is always measured."""
+    if strengths is None:
+        return [strength for strength in (WIDER_STRENGTHS if has_own_prompts else STRENGTHS) if strength <= most]
+    tried = sorted(set(strengths) - {0})
+    if not tried or not all(0 < strength < math.inf for strength in tried):
+        raise TenorError(f"--strengths takes positive numbers, as in 0.5,1,1.5, not {list(strengths)}.")
+    return tried
+
+
+def _one_each(flag: str, given: Any, count: int) -> list[Any]:
+    values = list(given) if isinstance(given, list | tuple) else [given]
+    if len(values) not in (1, count):
+        raise TenorError(f"Got {flag} {len(values)} times for {count} controls. Give it once, or once for each.")
+    return values * (count // len(values))
+
+
+def _own_requests(
+    prompts: Any, questions: Any, most: int, encoding: str | None, sampling: dict[str, Any], n: int
+) -> list[Request]:
+    if len(prompt_list := read_given_prompts(prompts, encoding)) > most:
+        logger.info(f"Using the first {most:,} of {len(prompt_list):,} prompts (--max-prompts).")
+    sampling = {"max_new_tokens": max(_PARAGRAPH_TOKENS, sampling.get("min_new_tokens", 0))} | sampling
+    greedy = {
+        "max_new_tokens": _ANSWER_TOKENS,
+        "temperature": 0,
+        "repetition_penalty": sampling.get("repetition_penalty"),
+    }
+    asked = read_questions(os.fspath(questions), encoding) if questions else []
+    requests = [Request(prompt, "open", sampling, n=n) for prompt in prompt_list[:most]]
+    return requests + [Request(prompt, "question", greedy, {"answers": answers}) for prompt, answers in asked[:most]]
+
+
+def _with_built_in(own: list[Request], chat: bool, sampling: dict[str, Any], n: int) -> list[Request]:
+    """The open requests come first: the caller's, or else the built-in ones under the caller's sampling."""
+    built_in = built_in_requests(chat)
+    others = [request for request in built_in if request.kind != "open"]
+    if own and own[0].kind == "open":
+        return own + others
+    sampling = {**built_in[0].sampling, **sampling}
+    return [replace(request, sampling=sampling, n=n) for request in built_in if request.kind == "open"] + own + others
+
+
+def _scorers(
+    trial: Trial,
+    steer: Steer,
+    chat_judge: ChatJudge | None,
+    classifier: Judge | None,
+    reports: Reports | None,
+    budget: float | None,
+) -> list[Scorer]:
+    costs = cost_scorers(trial, chat_judge)
+    if not reports:
+        return gain_scorers(trial, steer, chat_judge) + costs
+    costs.append(Fluency(reports, classifier or _NO_JUDGE, budget or PERPLEXITY_BUDGET))
+    if classifier:
+        return [Classified(reports, classifier, raises=sum(steer._terms.values()) > 0), *costs]
+    return gain_scorers(trial, steer, chat_judge) + costs
+
+
+def _with_references(trial: Trial, curve: Curve, rival: str, also_together: bool) -> SweptSteer:
+    """A guard lowers perplexity by itself, so wherever that is measured, the base model is shown under it too."""
+    subject, guarded, prompted = curve.subject, None, []
+    if subject.guard and "fluency" in curve.base.scores:
+        guarded = curve.measure(0, *trial.run([replace(BASE, guard=subject.guard)]))
+    if rival:
+        prompted.append(curve.measure(0, *trial.run([Setting(system=rival)])))
+    if also_together:
+        best = curve.recommended or min(curve.points, key=lambda point: abs(point.strength - 1))
+        prompted.append(curve.measure(best.strength, *trial.run([subject.at(best.strength, rival)])))
+    return SweptSteer(curve, guarded, prompted)
+
+
+def _mixes(trial: Trial, curves: list[Curve]) -> list[Mix]:
+    """CHRT's Figure 2: α of the first steer with 1 − α of the second, under both judges."""
+    first, second = (curve.subject for curve in curves)
+    tightest = min((each for each in (first.guard, second.guard) if isinstance(each, int)), default=None)
+    settings = [Setting(alpha * first.steer + (1 - alpha) * second.steer, tightest) for alpha in MIXES]
+    return [
+        Mix(alpha, [curve.measure(alpha, exchanges) for curve in curves])
+        for alpha, exchanges in zip(MIXES, trial.run(settings), strict=True)
+    ]

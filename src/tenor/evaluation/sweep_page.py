@@ -1,62 +1,79 @@
 """A sweep as one self-contained HTML page."""
 
-from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from tenor.data.samples import prompt_text
 from tenor.evaluation import sweep_tables
-from tenor.evaluation.chart import Mark, chart, estimate_of
-from tenor.evaluation.sweep import Curve, Point, Sweep
-from tenor.models.encoding import prompt_text
+from tenor.evaluation.chart import Estimate, Mark, chart, estimate_of
+from tenor.evaluation.scorers.reports import Classified, Fluency
+from tenor.evaluation.scorers.scorer import Score
+from tenor.evaluation.search import Point
+from tenor.evaluation.sweep_result import Sweep, SweptSteer, report_of
 from tenor.runtime.logging import printable
+from tenor.runtime.version import VERSION
 
 
-def sweep_page(sweep: Sweep, settings: Mapping[str, Any]) -> str:
+def sweep_page(sweep: Sweep) -> str:
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     template = environment.from_string(files(__package__).joinpath("sweep_page.html").read_text(encoding="utf-8"))
-    by_attribute: dict[tuple[str, str], list[Curve]] = {}
-    for curve in sweep.curves:
-        by_attribute.setdefault((curve.subject.judge.name, curve.subject.judge.label), []).append(curve)
-    report = sweep.curves[0].base.reports[0]
-    measured_with = {name: report.settings[name] for name in ("perplexity_model", "embedding_model", "device", "dtype")}
+    report = report_of(sweep.steers[0].curve.base)
+    measured_with = {**report.settings, **report.versions} if report else {"tenor": VERSION}
     return template.render(
         sweep=sweep,
         tables=sweep_tables,
         prompt_text=prompt_text,
-        groups=[(Markup(_curves_chart(curves)), curves) for curves in by_attribute.values()],
-        trade_off_chart=Markup(trade_off_chart(sweep)) if sweep.trade_off else None,
-        settings={**settings, "prompts": report.counts["prompts"], **measured_with, **report.versions},
+        charts=[list(map(Markup, _charts(steer))) for steer in sweep.steers],
+        trade_off_chart=Markup(_trade_off_chart(sweep)) if sweep.trade_off else None,
+        settings={**measured_with, **{name: value for name, value in sweep.settings.items() if value is not None}},
     )
 
 
-def trade_off_chart(sweep: Sweep) -> str:
-    """CHRT's Figure 2."""
-    first, second = sweep.curves
-    base = Mark("base", *(estimate_of(curve.base.reports[0], "label_rate") for curve in sweep.curves))
-    mixes = [
-        Mark(f"α = {point.strength:g}", *(estimate_of(report, "label_rate") for report in point.reports))
-        for point in sweep.trade_off
-    ]
-    series = {"Base model": [base], sweep_tables.trade_off_title(sweep): mixes}
-    return chart(series, f"Share {first.subject.judge.label}", f"Share {second.subject.judge.label}")
+def _charts(steer: SweptSteer) -> list[str]:
+    """Gain and cost against strength, and with a classifier, the label against perplexity."""
+    charts, points = [], [steer.curve.base, *steer.curve.points]
+    for is_gain, y_title in ((True, "Gain: share of replies"), (False, "Kept: share of replies")):
+        if scorers := [scorer for scorer in sweep_tables.counted_scorers(steer) if scorer.is_gain == is_gain]:
+            # The prompt has no strength, and is drawn at 1. More than one of its scores would crowd the chart.
+            rivals = [Mark("prompt", (1, 1, 1), _estimate(p.scores[scorers[0].name])) for p in steer.prompted[:1]]
+            series = {f"{sweep_tables.title_of(scorers[0])} under the system prompt" if rivals else "": rivals}
+            for scorer in scorers:
+                marks = [Mark("", (p.strength,) * 3, _estimate(p.scores[scorer.name])) for p in points]
+                series[sweep_tables.title_of(scorer)] = marks
+            charts.append(chart(series, "Strength (0 is the base model)", y_title))
+    if any(isinstance(scorer, Classified) for scorer in steer.curve.scorers):
+        charts.append(_perplexity_chart(steer))
+    return charts
 
 
-def _curves_chart(curves: list[Curve]) -> str:
-    def mark(caption: str, point: Point) -> Mark:
-        return Mark(caption, estimate_of(point.reports[0], "perplexity"), estimate_of(point.reports[0], "label_rate"))
+def _estimate(score: Score) -> Estimate | None:
+    return None if score.share is None or score.interval is None else (score.share, *score.interval)
 
-    first = curves[0]
-    guarded = {c.subject.guard: mark(f"guard {c.subject.guard}", c.guarded_base) for c in curves if c.guarded_base}
-    series = {"Base model": [mark("base", first.base), *guarded.values()]}
-    series |= {curve.subject.name: [mark(f"{p.strength:g}", p) for p in curve.points] for curve in curves}
-    if prompted := [mark(sweep_tables.prompted_title(point), point) for curve in curves for point in curve.prompted]:
-        series["System prompt"] = prompted
-    limit = first.budget * (first.base.reports[0].perplexity or 0)
-    return chart(series, "Perplexity (lower is more fluent)", f"Share {first.subject.judge.label}", limit)
+
+def _metric(point: Point, name: str) -> Estimate | None:
+    return estimate_of(report, name) if (report := report_of(point)) else None
+
+
+def _perplexity_chart(steer: SweptSteer) -> str:
+    series: dict[str, list[Mark]] = {}
+    for title, point in sweep_tables.titled_points(steer):
+        name = "Base model" if "base" in title else "System prompt" if "prompt" in title else steer.curve.subject.name
+        series.setdefault(name, []).append(Mark(title, _metric(point, "perplexity"), _metric(point, "label_rate")))
+    budget = next(scorer.budget for scorer in steer.curve.scorers if isinstance(scorer, Fluency))
+    base = _metric(steer.curve.base, "perplexity")
+    return chart(
+        series, "Perplexity (lower is more fluent)", sweep_tables.share_title(steer), base and budget * base[0]
+    )
+
+
+def _trade_off_chart(sweep: Sweep) -> str:
+    base = Mark("base", *(_metric(steer.curve.base, "label_rate") for steer in sweep.steers))
+    mixes = [Mark(f"α = {mix.alpha:g}", *(_metric(p, "label_rate") for p in mix.points)) for mix in sweep.trade_off]
+    first, second = map(sweep_tables.share_title, sweep.steers)
+    return chart({"Base model": [base], sweep_tables.trade_off_title(sweep): mixes}, first, second)

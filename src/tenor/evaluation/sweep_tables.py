@@ -1,82 +1,102 @@
 """A sweep's results as rows of text, the same in a terminal and on a page."""
 
 from tenor.evaluation.report import Report, figure
-from tenor.evaluation.sweep import Curve, Point, Sweep
+from tenor.evaluation.scorers.reports import Classified, perplexity_ratio
+from tenor.evaluation.scorers.scorer import Score, Scorer
+from tenor.evaluation.search import Point
+from tenor.evaluation.sweep_result import Sweep, SweptSteer, report_of
 
 Table = tuple[list[str], list[list[str]]]
 
 
-def curve_table(curve: Curve) -> Table:
-    has_questions = curve.base.right_answers is not None
+def titled_points(steer: SweptSteer) -> list[tuple[str, Point]]:
+    points = [("base", steer.curve.base), *([("guarded base", steer.guarded_base)] if steer.guarded_base else [])]
+    points += [(f"{point.strength:g}", point) for point in steer.curve.points]
+    return points + [
+        (f"prompt + {point.strength:g}" if point.strength else "prompt", point) for point in steer.prompted
+    ]
 
-    def row(title: str, point: Point, verdict: str) -> list[str]:
-        report = point.reports[0]
-        to_guarded = [_times(curve.perplexity_ratio(point, curve.guarded_base))] if curve.guarded_base else []
-        return [
+
+def counted_scorers(steer: SweptSteer) -> list[Scorer]:
+    return [scorer for scorer in steer.curve.scorers if not steer.curve.base.scores[scorer.name].report]
+
+
+def title_of(scorer: Scorer) -> str:
+    return scorer.name.replace("_", " ").capitalize()
+
+
+def scores_table(steer: SweptSteer) -> Table:
+    """In every column, more is better."""
+
+    def remark(title: str, point: Point) -> str:
+        if point is steer.curve.recommended:
+            return "recommended"
+        return ", ".join(each.name for each in point.objections) if "base" not in title else ""
+
+    scorers = counted_scorers(steer)
+    rows = [
+        [title, *(count_of(point.scores[scorer.name]) for scorer in scorers), remark(title, point)]
+        for title, point in titled_points(steer)
+    ]
+    return ["Strength", *map(title_of, scorers), ""], rows
+
+
+def count_of(score: Score) -> str:
+    return f"{score.count}/{score.total}"
+
+
+def notes(steer: SweptSteer) -> list[str]:
+    """What the table leaves out."""
+    curve, lines = steer.curve, []
+    left_out = [title_of(scorer).lower() for scorer in curve.subject.scorers if scorer not in curve.scorers]
+    if tasks := curve.base.scores.get("tasks"):
+        left_out += dict.fromkeys(f"{each.request.kind} tasks" for each, mark in tasks.marks if mark is None)
+    if left_out:
+        lines.append(f"Not measured, since it does not apply or the base model fails it too: {', '.join(left_out)}.")
+    judged = [point.scores[s.name] for _, point in titled_points(steer) for s in curve.scorers if s.asks_a_judge]
+    if unjudged := sum(len(score.marks) - score.total for score in judged):
+        lines.append(f"The judge gave no verdict {unjudged} times. Those replies are not counted.")
+    return lines
+
+
+def reports_table(steer: SweptSteer) -> Table | None:
+    """The figures of `evaluate`, where the sweep has them."""
+    if not (base := report_of(steer.curve.base)):
+        return None
+    guarded = report_of(steer.guarded_base) if steer.guarded_base else None
+    ratios = {"÷ base": base} | ({"÷ guarded": guarded} if guarded else {})
+    rows = [
+        [
             title,
             figure(report, "label_rate"),
             _plain(report.sound_rate),
-            *([_plain(point.right_answers)] if has_questions else []),
             figure(report, "perplexity"),
-            _times(curve.perplexity_ratio(point)),
-            *to_guarded,
+            *(_plain(perplexity_ratio(report, other), "×") for other in ratios.values()),
             _plain(report.pooled_dist_2),
             _plain(report.topicality),
-            ", ".join(filter(None, [verdict, _left_out(report)])),
+            _left_out(report),
         ]
-
-    best = curve.recommended
-    rows = [row("base", curve.base, "")]
-    if curve.guarded_base:
-        rows.append(row("guarded base", curve.guarded_base, ""))
-    rows += [row(f"{p.strength:g}", p, "recommended" if p is best else curve.objection(p) or "") for p in curve.points]
-    rows += [row(prompted_title(point), point, "") for point in curve.prompted]
-    guarded = ["÷ guarded"] if curve.guarded_base else []
-    return [
-        "Strength",
-        f"Share {curve.subject.judge.label}",
-        "Sound",
-        *(["Answers"] if has_questions else []),
-        "Perplexity",
-        "÷ base",
-        *guarded,
-        "Dist-2",
-        "Topicality",
-        "",
-    ], rows
+        for title, point in titled_points(steer)
+        if (report := report_of(point))
+    ]
+    return ["Strength", share_title(steer), "Sound", "Perplexity", *ratios, "Dist-2", "Topicality", ""], rows
 
 
-def prompted_title(point: Point) -> str:
-    return f"prompt + {point.strength:g}" if point.strength else "prompt"
+def share_title(steer: SweptSteer) -> str:
+    return next((f"Share {each.judge.label}" for each in steer.curve.scorers if isinstance(each, Classified)), "Label")
 
 
 def trade_off_table(sweep: Sweep) -> Table:
-    labels = [f"Share {curve.subject.judge.label}" for curve in sweep.curves]
-    rows = [
-        [f"{p.strength:g}", *(figure(report, "label_rate") for report in p.reports), figure(p.reports[0], "perplexity")]
-        for p in sweep.trade_off
-    ]
-    return ["α", *labels, "Perplexity"], rows
+    rows = []
+    for mix in sweep.trade_off:
+        reports = [report for report in map(report_of, mix.points) if report]
+        rows.append([f"{mix.alpha:g}", *(figure(r, "label_rate") for r in reports), figure(reports[0], "perplexity")])
+    return ["α", *map(share_title, sweep.steers), "Perplexity"], rows
 
 
 def trade_off_title(sweep: Sweep) -> str:
-    first, second = (curve.subject.name for curve in sweep.curves)
+    first, second = (steer.curve.subject.name for steer in sweep.steers)
     return f"The mix α × ({first}) + (1 − α) × ({second})"
-
-
-def recommendation(curve: Curve) -> str:
-    if (best := curve.recommended) is None:
-        return (
-            f"No strength tried improves on the base model within {curve.budget:g}× its perplexity and without "
-            "making the text less sound. Try other strengths, more samples (-n), or a larger budget."
-        )
-    higher = " A higher one may do better still." if best is curve.points[-1] else ""
-    rival = f" The system prompt gives {_plain(curve.prompted[0].reports[0].label_rate)}." if curve.prompted else ""
-    return (
-        f"Use strength {best.strength:g}: the share {curve.subject.judge.label} goes from "
-        f"{_plain(curve.base.reports[0].label_rate)} to {_plain(best.reports[0].label_rate)}, at "
-        f"{_times(curve.perplexity_ratio(best))} the base perplexity (budget {curve.budget:g}×).{rival}{higher}"
-    )
 
 
 def _left_out(report: Report) -> str:
@@ -84,9 +104,5 @@ def _left_out(report: Report) -> str:
     return ", ".join(f"{report.counts[kind]} {kind.replace('_', ' ')}" for kind in kinds if report.counts[kind])
 
 
-def _plain(value: float | None) -> str:
-    return "none" if value is None else f"{value:.2f}"
-
-
-def _times(ratio: float | None) -> str:
-    return "none" if ratio is None else f"{ratio:.2f}×"
+def _plain(value: float | None, unit: str = "") -> str:
+    return "none" if value is None else f"{value:.2f}{unit}"

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.encoding import encode_prompt
+from tenor.chat.format import ChatFormat
 from tenor.control.binding import template_arguments
 from tenor.control.steer import Steer
 from tenor.engine.view import apply
+from tenor.evaluation.requests import open_prompts
 from tenor.exporting.engine_client import Continuation, EngineClient
-from tenor.models.chat import render_chat, with_template_arguments
-from tenor.models.encoding import as_chat, encode_prompt, plain_tokens
 from tenor.runtime.errors import TenorError
-from tenor.training.trial import trial_prompts
 
 _PROMPTS, _NEW_TOKENS = 8, 12
 # Float16 weights and caches stay below this.
@@ -83,19 +83,17 @@ def compare_engine(
     engine: EngineClient, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer
 ) -> Comparison:
     """The engine continues each prompt greedily, and Tenor reads that same text with the steer and without."""
-    chat, steered, vocabulary = bool(tokenizer.chat_template), apply(model, steer, guard=None), _Vocabulary(tokenizer)
-    arguments = template_arguments(steer, {})
-    templated = with_template_arguments(tokenizer, arguments)
+    chat_format = ChatFormat(tokenizer).with_arguments(template_arguments(steer, {}))
+    chat, steered, vocabulary = chat_format.has_template, apply(model, steer, guard=None), _Vocabulary(tokenizer)
     rows: list[Tensor] = []
     misread_rows: list[Tensor] = []
     prompt_lengths = None
-    for prompt in trial_prompts()["requests" if chat else "openings"][:_PROMPTS]:
-        if chat:
-            # As the engine renders it, which leaves open a thought that `encode_prompt` would close.
-            tokens = plain_tokens(tokenizer, render_chat(templated, as_chat(prompt), open_turn=True))
-        else:
-            tokens = encode_prompt(tokenizer, prompt, chat=False)
-        continuation = engine.continuation(prompt, chat, _NEW_TOKENS, arguments)
+    for prompt in open_prompts(chat)[:_PROMPTS]:
+        continuation = engine.continuation(prompt, chat, _NEW_TOKENS, chat_format.arguments)
+        tokens = encode_prompt(chat_format, prompt, chat)
+        if chat and continuation.prompt_tokens != len(tokens):
+            # Tenor's server and its Modelfile close a thought that the template leaves open. Other engines do not.
+            tokens = chat_format.encode(chat_format.render(prompt, open_turn=True))
         compared = _side_by_side(continuation, tokens, vocabulary, steered, model)
         if continuation.prompt_tokens is None or continuation.prompt_tokens == len(tokens):
             rows += compared

@@ -1,21 +1,16 @@
 """Asking a running engine for its likeliest tokens, through the OpenAI API."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from tenor.runtime.errors import TenorError, first_line, listed, shortened
+from tenor.runtime.errors import TenorError, listed, shortened
+from tenor.runtime.openai_api import api_errors, openai_client
 
 # The most that vLLM and Ollama give.
 _CANDIDATES = 20
-# An engine may load its model on the first request.
-_TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -32,15 +27,6 @@ class Continuation:
     positions: list[Position]
 
 
-class _Model(BaseModel):
-    id: str
-    owned_by: str | None = None
-
-
-class _Models(BaseModel):
-    data: list[_Model]
-
-
 class _Token(BaseModel):
     token: str
     logprob: float | None
@@ -49,24 +35,11 @@ class _Token(BaseModel):
 
 
 class _LogProbs(BaseModel):
-    """`content` is the form of a chat. The other two are the older form of a completion."""
+    """`content` is a chat's form, which llama.cpp also uses for a completion. The other two are a completion's."""
 
     content: list[_Token] | None = None
     tokens: list[str] = []
     top_logprobs: list[dict[str, float]] = []
-
-
-class _Choice(BaseModel):
-    logprobs: _LogProbs | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-
-
-class _Completion(BaseModel):
-    choices: list[_Choice]
-    usage: _Usage | None = None
 
 
 class EngineClient:
@@ -88,11 +61,12 @@ class EngineClient:
     ) -> None:
         if not url.startswith(("http://", "https://")):
             raise TenorError(f"--check takes an engine's address, as in http://127.0.0.1:8000, not {shortened(url)!r}.")
-        self._url, self._api_key = url.rstrip("/").removesuffix("/v1") + "/v1", api_key
-        served = self._call("models", None, _Models).data
-        self.model = model or _choose_model([each.id for each in served], likely_name)
+        self._client = openai_client(url, api_key)
+        with api_errors(self._client):
+            served = {each.id: each.owned_by for each in self._client.models.list().data}
+        self.model = model or _choose_model(list(served), likely_name)
         # A token's text is not always enough to tell which it is.
-        ids = {"return_tokens_as_token_ids": True} if any(each.owned_by == "vllm" for each in served) else {}
+        ids = {"return_tokens_as_token_ids": True} if "vllm" in served.values() else {}
         self._body = {"model": self.model, "temperature": 0, **ids, **(extra_body or {})}
 
     def continuation(
@@ -104,32 +78,19 @@ class EngineClient:
             body |= {"chat_template_kwargs": template_arguments} if template_arguments else {}
         else:
             route, body = "completions", {"prompt": prompt, "logprobs": _CANDIDATES}
-        reply = self._call(route, self._body | body | {"max_tokens": max_tokens}, _Completion)
-        found = next((choice.logprobs for choice in reply.choices if choice.logprobs), _LogProbs())
+        with api_errors(self._client):
+            # Posted as plain JSON: engines add fields of their own, and the client deprecates `completions.create`.
+            reply: Any = self._client.post(route, body=self._body | body | {"max_tokens": max_tokens}, cast_to=object)
+            given: Any = next((choice["logprobs"] for choice in reply["choices"] if choice.get("logprobs")), {})
+            found = _LogProbs.model_validate(given)
+            prompt_tokens = (reply.get("usage") or {}).get("prompt_tokens")
         positions = [
             Position(_identity(token.token, token.id), _log_probs(token.top_logprobs)) for token in found.content or []
         ] or [
             Position(_identity(token), {_identity(name): value for name, value in likeliest.items()})
             for token, likeliest in zip(found.tokens, found.top_logprobs, strict=False)
         ]
-        return Continuation(reply.usage.prompt_tokens if reply.usage else None, positions)
-
-    def _call(self, route: str, body: dict[str, Any] | None, reply_type: type[BaseModel]) -> Any:
-        url = f"{self._url}/{route}"
-        try:
-            request = Request(url, json.dumps(body).encode() if body else None, {"Content-Type": "application/json"})
-            if self._api_key:
-                request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
-            with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                return reply_type.model_validate_json(response.read())
-        except HTTPError as error:
-            reason = shortened(error.read(4096).decode(errors="replace").strip(), 300)
-            mend = " Give its key with --api-key." if error.code == 401 else ""
-            raise TenorError(f"{url} answered {error.code}: {reason}{mend}") from error
-        except ValidationError as error:
-            raise TenorError(f"{url} did not answer as the OpenAI API does. Check the address.") from error
-        except (OSError, HTTPException, ValueError) as error:
-            raise TenorError(f"Cannot reach {url} ({first_line(error)}). Is the engine running?") from error
+        return Continuation(prompt_tokens, positions)
 
 
 def _choose_model(served: list[str], likely_name: str | None) -> str:

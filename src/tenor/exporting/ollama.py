@@ -6,9 +6,9 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.format import ChatFormat
 from tenor.control.binding import bind_steer, generation_config_for, template_arguments
 from tenor.control.steer import Steer
-from tenor.models.chat import open_reply, with_template_arguments
 from tenor.runtime.errors import TenorError
 
 _NO_TEMPLATE = (
@@ -21,8 +21,8 @@ def write_modelfile(
     folder: Path, weights: list[str], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer
 ) -> None:
     sampling = generation_config_for(bind_steer(steer, model), model)
-    tokenizer = with_template_arguments(tokenizer, template_arguments(steer, {}))
-    template = go_template(tokenizer) if tokenizer.chat_template else "{{ .Prompt }}"
+    chat_format = ChatFormat(tokenizer).with_arguments(template_arguments(steer, {}))
+    template = go_template(chat_format) if chat_format.has_template else "{{ .Prompt }}"
     lines = [
         *weights,
         f'TEMPLATE """{template}"""' if template else _NO_TEMPLATE,
@@ -32,18 +32,19 @@ def write_modelfile(
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def go_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
+def go_template(chat_format: ChatFormat) -> str | None:
     """The chat template, if all that it does is put fixed text around each turn. Tools are left out."""
     try:
-        _, (opening, after_reply, _) = _text_between(tokenizer, "user", "assistant", "user")
-        first, (last,) = _text_between(tokenizer, "user")
-        before_system, (after_system, _) = _text_between(tokenizer, "system", "user")
-        _, longer = _text_between(tokenizer, "user", "assistant", "user", "assistant", "user")
+        _, (opening, after_reply, _) = _text_between(chat_format, "user", "assistant", "user")
+        first, (last,) = _text_between(chat_format, "user")
+        before_system, (after_system, _) = _text_between(chat_format, "system", "user")
+        _, longer = _text_between(chat_format, "user", "assistant", "user", "assistant", "user")
     except (TenorError, ValueError):
         return None
     if longer != [opening, after_reply, opening, after_reply, last]:
         return None
     # The engine adds the start token itself, where the tokenizer does.
+    tokenizer = chat_format.tokenizer
     start = tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
     first, before_system = first.removeprefix(start), before_system.removeprefix(start)
     # Some templates open the turn to be written differently from one that is complete.
@@ -60,10 +61,10 @@ def _if(condition: str, then: str, otherwise: str) -> str:
     return "{{ if " + condition + " }}" + then + "{{ else }}" + otherwise + "{{ end }}"
 
 
-def _text_between(tokenizer: PreTrainedTokenizerBase, *roles: str) -> tuple[str, list[str]]:
+def _text_between(chat_format: ChatFormat, *roles: str) -> tuple[str, list[str]]:
     """What the template writes before the first message's content, and after each one's."""
     messages = [{"role": role, "content": f"TenorTurn{index}"} for index, role in enumerate(roles)]
-    before, *after = re.split(r"TenorTurn\d", open_reply(tokenizer, messages))
+    before, *after = re.split(r"TenorTurn\d", chat_format.open_reply(messages))
     return before, after
 
 

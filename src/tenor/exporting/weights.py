@@ -13,7 +13,6 @@ from tenor.control.control import Control
 from tenor.control.registry import is_built_in
 from tenor.control.steer import Steer
 from tenor.interventions.protocols import HeadIntervention
-from tenor.methods.layers import label_factors
 from tenor.runtime.errors import TenorError
 
 # For each module's name, A [rank, in_features] and B [out_features, rank]. The module's output gains B·A·x.
@@ -30,7 +29,7 @@ def check_exportable(steer: Steer, format: str) -> None:
 def check_method(control: Control, format: str) -> None:
     # Whether another package's method folds into the head shows only once it is bound to the model.
     may_fold = control.method == "linear" or not is_built_in(control.method)
-    if control.method != "layers" and not (may_fold and format == "checkpoint"):
+    if not _lora_of(control) and not (may_fold and format == "checkpoint"):
         raise _not_exportable(control, format)
     if any(control._generation.guards.values()):
         raise TenorError(
@@ -52,9 +51,7 @@ def mixed_lora(steer: Steer) -> Lora:
     """The LoRAs of the `layers` steers side by side, each B times its strength. Every module has the same rank."""
     parts: defaultdict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for control, label, strength in _aims(steer):
-        if control.method != "layers":
-            continue
-        for name, (down, up) in label_factors(control._trained(), control.labels).items():
+        for name, (down, up) in _lora_of(control).items():
             parts[name].append((down[label].float().cpu(), strength * up[label].float().cpu()))
     rank = max((sum(len(down) for down, _ in pairs) for pairs in parts.values()), default=0)
     lora = {}
@@ -72,7 +69,7 @@ def mixed_head_matrix(steer: Steer, model: PreTrainedModel) -> Tensor | None:
     """M [hidden_size, hidden_size], where the other steers together turn the head's input h into h + hM."""
     matrices = []
     for control, label, strength in _aims(steer):
-        if control.method == "layers":
+        if _lora_of(control):
             continue
         intervention = control._intervention(model)
         matrix = intervention.matrix(label) if isinstance(intervention, HeadIntervention) else None
@@ -80,6 +77,11 @@ def mixed_head_matrix(steer: Steer, model: PreTrainedModel) -> Tensor | None:
             raise _not_exportable(control, "checkpoint")
         matrices.append(strength * matrix.cpu())
     return torch.stack(matrices).sum(0) if matrices else None
+
+
+def _lora_of(control: Control) -> Lora:
+    """With a first dimension for the labels."""
+    return control._method.lora(control._trained(), control.labels)
 
 
 def _aims(steer: Steer) -> Iterator[tuple[Control, int, float]]:

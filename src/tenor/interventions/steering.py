@@ -48,6 +48,11 @@ class BoundSteer:
         return any(isinstance(each, LayerIntervention) for each in self.strengths)
 
     @property
+    def shifts_output(self) -> bool:
+        """Whether it acts at the head or the logits. Only such a steer can be kept out of a part of a reply."""
+        return not all(isinstance(each, LayerIntervention) for each in self.strengths)
+
+    @property
     def helpers(self) -> list[PreTrainedModel]:
         return [helper for intervention in self.logits_interventions for helper in intervention.helpers]
 
@@ -70,15 +75,25 @@ class Steering:
         self.shifts_logits = bool(self._states)
         self.is_scheduled = any(steer.is_scheduled for steer in steers)
         self.revises = any(each.revision_option for each in steers[0].logits_interventions)
+        self._has_rows_off = self.is_scheduled
         self._keeps_latest = explains or self.revises
         self._latest: _ShiftedStep | None = None
 
     def update_strengths(self, texts: Sequence[Sequence[int]], generated: int) -> None:
-        """If `is_scheduled`, set the strengths for the next token, from the end of each row's text."""
+        """Set the strengths for the next token. If `is_scheduled`, they follow the end of each row's text."""
         self.strengths = {
-            intervention: by_row * intervention.schedule(texts, generated) if intervention.schedule else by_row
-            for intervention, by_row in self._unscheduled.items()
+            each: by_row * each.schedule(texts, generated) if self.is_scheduled and each.schedule else by_row
+            for each, by_row in self._unscheduled.items()
         }
+
+    def keep_to_prose(self, is_prose: Sequence[bool]) -> None:
+        """Until the next update, the other rows get no head or logits shift. A layer shift learns to stay out."""
+        if not all(is_prose):
+            self._has_rows_off, factors = True, torch.tensor(is_prose)[:, None]
+            self.strengths = {
+                each: by_row if isinstance(each, LayerIntervention) else by_row * factors
+                for each, by_row in self.strengths.items()
+            }
 
     def named_strengths(self, row: int, steer: BoundSteer) -> dict[str, float]:
         """A row's strength toward each label for the next token, on the scale that its caller used."""
@@ -136,7 +151,7 @@ class Steering:
 
     def _shift_of(self, state: LogitsState, step: Step) -> Tensor:
         shift = state.shift(step)
-        if not self.is_scheduled:
+        if not self._has_rows_off:
             return shift
         # Some methods rule tokens out at any strength, but a row at strength 0 must be the base model.
         strengths = torch.cat([step.strengths[each] for each in self._states[state]], 1)

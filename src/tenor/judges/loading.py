@@ -11,11 +11,12 @@ from transformers import AutoModelForSequenceClassification
 
 from tenor.data.labels import normal_label
 from tenor.judges.chance import beats_chance
+from tenor.judges.chat import ChatJudge, RemoteJudge, as_chat_judge
 from tenor.judges.encoder import Encoder
 from tenor.models.loading import ModelName, load_tokenizer, load_weights
 from tenor.runtime.errors import TenorError, listed, shortened, unknown, warn
 
-JudgeSource = ModelName | Callable[[list[str]], Any]
+JudgeSource = ModelName | ChatJudge | Callable[[list[str]], Any]
 # A text has the label if it scores above this.
 THRESHOLD = 0.5
 # The key under which `tenor judge` keeps its held-out accuracy in the model's configuration.
@@ -45,11 +46,23 @@ class Labeller:
     score: Callable[[Sequence[str]], list[list[float]]]
 
 
+def judge_source(judge: JudgeSource, judge_model: str | None) -> JudgeSource:
+    """A judge behind an API takes two arguments, its URL and its model's name."""
+    is_url = isinstance(judge, str) and judge.startswith(("http://", "https://"))
+    if is_url and not judge_model:
+        raise TenorError("Name the model to ask for at the judge's URL, with --judge-model NAME.")
+    if judge_model and not is_url:
+        raise TenorError("--judge-model is for a judge behind an API. Give its address, as in --judge http://HOST/v1.")
+    return RemoteJudge(str(judge), judge_model) if judge_model else judge
+
+
 def load_judge(source: JudgeSource, label: str | int | None, device: str = "auto", dtype: str = "auto") -> Judge:
     if callable(source):
         name = "label" if label is None else normal_label(label)
         function_name = getattr(source, "__qualname__", type(source).__name__)
         return Judge(function_name, name, f"not {name}", lambda texts: _checked(source(list(texts)), name, len(texts)))
+    if chat_judge := as_chat_judge(source, device, dtype):
+        return _asking(chat_judge, label)
     encoder, names = _load_classifier(source, device, dtype)
     if label is None or not (wanted := normal_label(label)):
         raise TenorError(f"Say which label to count. {source} has: {listed(names)}.")
@@ -70,7 +83,8 @@ def load_judge(source: JudgeSource, label: str | int | None, device: str = "auto
 
 def load_labeller(source: JudgeSource, label: str | int | None, device: str = "auto", dtype: str = "auto") -> Labeller:
     """With a `label`, it tells that from its absence. With none, it chooses among all of a classifier's labels."""
-    if label is not None or callable(source):
+    source = as_chat_judge(source, device, dtype) or source
+    if label is not None or callable(source) or isinstance(source, ChatJudge):
         judge = load_judge(source, label, device, dtype)
         return Labeller(
             judge.name, [judge.label, judge.opposite], lambda texts: [[s, 1 - s] for s in judge.score(texts)]
@@ -81,6 +95,16 @@ def load_labeller(source: JudgeSource, label: str | int | None, device: str = "a
     return Labeller(
         str(source), names, lambda texts: encoder.map(texts, lambda output, _: output.logits.softmax(1)).tolist()
     )
+
+
+def _asking(judge: ChatJudge, label: str | int | None) -> Judge:
+    if label is None or not (name := normal_label(label)):
+        raise TenorError(f"Say in words what {judge.name} should look for, as in --label polite.")
+
+    def score(texts: Sequence[str]) -> list[float]:
+        return judge.probabilities("Does the text have that quality?", [{"quality": name, "text": t} for t in texts])
+
+    return Judge(judge.name, name, f"not {name}", score)
 
 
 def _load_classifier(source: object, device: str, dtype: str) -> tuple[Encoder, list[str]]:

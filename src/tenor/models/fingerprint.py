@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.models.chat import arguments_of
 from tenor.models.head import head_shape
 from tenor.models.loading import model_name, model_revision
 from tenor.models.records import BaseModelRecord, Fingerprint
@@ -63,7 +62,7 @@ def model_checksum(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | 
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
         # A tokenizer keeps these two from its latest call.
         parts += [rules | {"padding": None, "truncation": None}, tokenizer.special_tokens_map]
-        parts += [tokenizer.chat_template, arguments_of(tokenizer)]
+        parts += [tokenizer.chat_template]
     return digest(parts)
 
 

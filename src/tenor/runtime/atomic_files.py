@@ -22,7 +22,7 @@ from tenor.runtime.errors import TenorError, first_line, listed
 from tenor.runtime.folder_moves import move_in, overwrites, swap, undo_move
 
 _CONTROLS_FILE = re.compile(r"tenor\.json|README\.md|.*\.safetensors")
-_FINISHED_WORK = (".safetensors", ".sqlite")
+_FINISHED_WORK = (".safetensors", ".sqlite", ".replies")
 
 
 # Whether a folder holds an earlier output of the same kind, which may be replaced.

@@ -2,21 +2,20 @@
 
 import logging
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from tenor.runtime.logging import logger, printable
 
 Advance = Callable[[float], None]
 
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 3, 15
-# The time left is shown once this share is done, and the two halves of the work so far went at nearly one pace.
-_SHARE_FOR_ESTIMATE, _MAX_PACE_RATIO = 0.1, 1.5
+# Rich needs two steps within this time for an estimate, and one step on a CPU can outlast its default of 30 s.
+_SECONDS_FOR_ESTIMATE = 300
 _IN_PROGRESS = ContextVar("in_progress", default=False)
 
 
@@ -41,55 +40,32 @@ def progress(description: str, total: float) -> Iterator[Advance]:
 
 @contextmanager
 def _shown_progress(description: str, total: float) -> Iterator[Advance]:
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield _progress_lines(description, total)
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        speed_estimate_period=_SECONDS_FOR_ESTIMATE,
+        get_time=time.monotonic,
+    )
+    task_id = bar.add_task(printable(description), total=total)
+    if bar.console.is_terminal:
+        with bar:
+            yield lambda amount: bar.advance(task_id, amount)
         return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    left, pace = TextColumn("{task.fields[left]}"), _Pace(total)
-    with Progress(*columns, left, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(printable(description), total=total, left="")
 
-        def advance(amount: float) -> None:
-            pace.advance(amount)
-            bar.update(task, advance=amount, left=pace.time_left())
-
-        yield advance
-
-
-def _progress_lines(description: str, total: float) -> Advance:
-    pace, next_line = _Pace(total), time.monotonic() + _SECONDS_TO_FIRST_LINE
+    # In a log the bar is never drawn, and only keeps the count and the estimate.
+    task, next_line = bar.tasks[0], time.monotonic() + _SECONDS_TO_FIRST_LINE
 
     def advance(amount: float) -> None:
         nonlocal next_line
-        pace.advance(amount)
-        if (now := time.monotonic()) >= next_line and pace.done < total:
+        bar.advance(task_id, amount)
+        if (now := time.monotonic()) >= next_line and not task.finished:
             next_line = now + _SECONDS_BETWEEN_LINES
-            logger.info(", ".join(filter(None, [f"{description}: {pace.done / total:.0%}", pace.time_left()])))
+            left = f", about {duration(task.time_remaining)} left" if task.time_remaining else ""
+            logger.info(f"{description}: {task.completed / total:.0%}{left}")
 
-    return advance
-
-
-class _Pace:
-    """Early work is a poor guide to the rest: it includes set-up, and batches go from the shortest to the longest."""
-
-    def __init__(self, total: float) -> None:
-        self._total, self.done = total, 0.0
-        # The work done and the time, at most once for each thousandth of the work.
-        self._marks = [(0.0, time.monotonic())]
-
-    def advance(self, amount: float) -> None:
-        self.done += amount
-        if self.done - self._marks[-1][0] > self._total / 1000:
-            self._marks.append((self.done, time.monotonic()))
-
-    def time_left(self) -> str:
-        """In words, or nothing while it cannot be trusted."""
-        (_, started), (done, now) = self._marks[0], self._marks[-1]
-        half_done, half_time = self._marks[bisect_right(self._marks, done / 2, key=lambda mark: mark[0]) - 1]
-        if not _SHARE_FOR_ESTIMATE * self._total <= done < self._total or not half_done:
-            return ""
-        earlier, later = (half_time - started) / half_done, (now - half_time) / (done - half_done)
-        if max(earlier, later) > _MAX_PACE_RATIO * min(earlier, later):
-            return ""
-        return f"about {duration(later * (self._total - done))} left"
+    yield advance

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tenor.chat.reply import ReplyParts
 from tenor.engine.engine import Engine
 from tenor.engine.log_probs import TokenLogProbs
 from tenor.engine.sequence import Sequence, SequenceGroup
@@ -18,7 +19,7 @@ class Piece:
     """More of one choice's text, with its tokens' explanations and log-probabilities if those were asked for."""
 
     index: int
-    text: str
+    parts: ReplyParts
     finish_reason: str | None
     explanation: list[dict[str, Any]] | None
     log_probs: list[TokenLogProbs] | None
@@ -107,9 +108,9 @@ class Job:
             self._report(Progress(is_last=True, error=error))
 
     def _piece(self, sequence: Sequence) -> Piece | None:
-        assert sequence.detokenizer
-        text = sequence.detokenizer.take(is_last=bool(sequence.finish_reason))
-        if not text and not sequence.finish_reason:
+        assert sequence.reply
+        parts = sequence.reply.take(sequence.finish_reason)
+        if not parts and not sequence.finish_reason:
             return None
         explanation, sequence.explanation = sequence.explanation, []
         log_probs, sequence.log_probs, first_token = sequence.log_probs, [], None
@@ -117,14 +118,14 @@ class Job:
         if sequence.end_token is not None and isinstance(self._body, ChatBody):
             log_probs = log_probs[:-1]
         if self._echoes and sequence not in self._begun:
-            text, first_token = self._echoes[sequence.prompt_index] + text, sequence.prompt_tokens[0]
+            parts.text, first_token = self._echoes[sequence.prompt_index] + parts.text, sequence.prompt_tokens[0]
             log_probs = self._prompt_log_probs[sequence.prompt_index] + log_probs
         self._begun.add(sequence)
         return Piece(
             index=sequence.prompt_index * self._body.n + sequence.sample_index,
-            text=text,
+            parts=parts,
             # The last bytes of a text that ran to its length may yet complete a stop string.
-            finish_reason="stop" if sequence.detokenizer.has_stopped else sequence.finish_reason,
+            finish_reason="stop" if sequence.reply.has_stopped else sequence.finish_reason,
             explanation=explanation if self._body.explain else None,
             log_probs=None if self._body.top_tokens is None else log_probs,
             first_token=first_token,

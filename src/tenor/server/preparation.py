@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from tenor.chat.arguments import check_template_arguments
+from tenor.chat.encoding import end_tokens
+from tenor.chat.reply import ReplyParser
 from tenor.control.binding import bind_steer, check_guard, template_arguments
-from tenor.engine.detokenizer import Detokenizer
-from tenor.engine.prompts import PromptEncoder, PromptTooLong, context_limit, decoding_context
+from tenor.data.samples import prompt_text
+from tenor.engine.prompts import PromptEncoder, PromptTooLong, context_limit
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
-from tenor.models.chat import check_template_arguments
-from tenor.models.encoding import prompt_text
 from tenor.models.head import head_shape
 from tenor.server.errors import ApiError
 from tenor.server.limits import MAX_ECHOED_LOG_PROBS, NEW_TOKENS_WITH_NO_CONTEXT, Limits
@@ -30,7 +31,7 @@ class Prepared:
 
 
 def prepare(body: Body, served: ServedModel, limits: Limits) -> Prepared:
-    if isinstance(body, ChatBody) and not served.tokenizer.chat_template:
+    if isinstance(body, ChatBody) and not served.chat_format.has_template:
         raise ApiError(400, f"{served.name} has no chat template. Use /v1/completions.", "messages")
     if (samples := body.n * len(body.prompts)) > limits.samples:
         raise ApiError(400, f"The request is for {samples:,} samples, and the limit is {limits.samples:,}.", "n")
@@ -52,32 +53,33 @@ def prepare(body: Body, served: ServedModel, limits: Limits) -> Prepared:
         return Prepared(sequences, None, echoes)
     lengths = {"max_new_tokens": _new_tokens(body, sequences, served, limits), "min_new_tokens": body.min_tokens}
     sampling = body.model_dump(include=_SAMPLING) | lengths | {"logit_bias": body.logit_bias}
+    sampling["eos_token_id"] = end_tokens(served.model, served.chat_format, isinstance(body, ChatBody))
     return Prepared(sequences, SamplingParams.resolve(sampling, served.model.generation_config), echoes)
 
 
 def _sequences(body: Body, served: ServedModel, limits: Limits) -> list[Sequence]:
     named = served.steer(body.model, body.steer)
-    steer, arguments = bind_steer(named, served.model, check_guard(body.guard)), {}
+    steer, chat_format = bind_steer(named, served.model, check_guard(body.guard)), served.chat_format
     if isinstance(body, ChatBody):
-        arguments = template_arguments(named, check_template_arguments(body.chat_template_kwargs))
+        given = check_template_arguments(body.chat_template_kwargs)
+        chat_format = chat_format.with_arguments(template_arguments(named, given))
     least_room, context = int(body.max_tokens != 0), context_limit(served.model, steer)
     most = min(limits.prompt_tokens, context - least_room) if context else limits.prompt_tokens
     too_long = _too_long(body, f"The prompt is over the limit of {most:,} tokens. Shorten it.")
-    encoder = PromptEncoder(served.model, served.tokenizer, least_room, body.n, chat=False, seed=body.seed)
+    encoder = PromptEncoder(served.model, least_room, body.n, chat=False, seed=body.seed)
     stops, sequences = [stop for stop in body.stop if stop], []
     for index, prompt in enumerate(body.prompts):
         try:
             if isinstance(prompt, TokenIds):
                 tokens = encoder.checked(index, prompt.ids, steer)
             else:
-                tokens = encoder.tokens(index, prompt, steer, arguments, most)
+                tokens = encoder.tokens(index, prompt, steer, chat_format, most)
         except PromptTooLong:
             raise too_long from None
         if len(tokens) > most:
             raise too_long
-        for sequence in encoder.sequences_after(index, tokens, steer):
-            context_tokens = decoding_context(sequence, "text" if isinstance(prompt, TokenIds) else prompt, chat=False)
-            sequence.detokenizer = Detokenizer(served.tokenizer, context_tokens, stops)
+        for sequence in encoder.sequences(index, tokens, steer):
+            sequence.reply = ReplyParser(chat_format, tokens, isinstance(body, ChatBody), stops)
             sequences.append(sequence)
     return sequences
 

@@ -62,10 +62,14 @@ class Reply:
         elif piece.log_probs is not None:
             choice["logprobs"] = self._completion_log_probs(piece, piece.log_probs)
         if not self._is_chat:
-            return choice | {"text": piece.text}
+            return choice | {"text": piece.parts.text}
         role = {} if piece.index in self._begun else {"role": "assistant"}
         self._begun.add(piece.index)
-        return choice | {"delta" if self._body.stream else "message": role | {"content": piece.text}}
+        # vLLM's clients read the first name, and llama.cpp's the second.
+        thought = (
+            dict.fromkeys(("reasoning", "reasoning_content"), piece.parts.reasoning) if piece.parts.reasoning else {}
+        )
+        return choice | {"delta" if self._body.stream else "message": role | {"content": piece.parts.text} | thought}
 
     def _chat_log_probs(self, scored: TokenLogProbs) -> dict[str, Any]:
         def entry(token: int, log_prob: float) -> dict[str, Any]:

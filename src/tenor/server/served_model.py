@@ -7,11 +7,12 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tenor.chat.detokenizer import token_text
+from tenor.chat.format import ChatFormat
 from tenor.control.binding import check_controls
 from tenor.control.control import Control
 from tenor.control.naming import api_model_name, find_label, shortest_name, steer_from_names, strengths_in_name
 from tenor.control.steer import Steer
-from tenor.engine.detokenizer import token_text
 from tenor.models.head import Head
 from tenor.models.loading import model_name
 from tenor.runtime.errors import TenorError, shortened
@@ -21,6 +22,7 @@ from tenor.server.errors import ApiError
 class ServedModel:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, controls: Sequence[Control]) -> None:
         self.model, self.tokenizer, self._controls = model, tokenizer, controls
+        self.chat_format = ChatFormat(tokenizer)
         self.name = api_model_name(model_name(model))
         self.token_text = cache(partial(token_text, tokenizer))
         self._created = int(time.time())
@@ -68,7 +70,7 @@ class ServedModel:
             for label in control["labels"]
             if "," not in label
         ]
-        about = {"controls": controls, "chat": bool(self.tokenizer.chat_template), "is_owner": for_owner}
+        about = {"controls": controls, "chat": self.chat_format.has_template, "is_owner": for_owner}
         return [base | about, *steered]
 
     def _in_name(self, model: str) -> list[tuple[str, float]]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -10,12 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tenor.control.control import Control
 from tenor.control.method import RetrievalMethod
 from tenor.data.examples import Example, read_corpus
-from tenor.models.chat import with_fixed_date, with_template_arguments
 from tenor.models.fingerprint import check_model
 from tenor.models.loading import ModelName
+from tenor.models.opening import open_model
 from tenor.runtime.errors import TenorError, warn, whole_number
 from tenor.training.corpus import select_corpus, summarise
-from tenor.training.setup import checkpoints_in, encoder, longest_text, open_model
+from tenor.training.run import Run
 
 
 def add_corpus(
@@ -48,24 +48,18 @@ def add_corpus(
     if not isinstance(method, RetrievalMethod):
         raise TenorError(f"A {control.method} control holds no corpus to add to. Train one with method grace.")
     budget = math.inf if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
-    if model is None and control.base_model is None:
-        raise TenorError("The control does not name its model. Name it with --model, or model= in Python.")
-    if model is None:
-        model, revision = control.base_model, revision or description.base_model.revision
-    model, tokenizer = open_model(model, tokenizer, device, dtype, revision)
+    model, tokenizer = open_model(model, tokenizer, device, dtype, revision, description.base_model)
     check_model(description.base_model, model, tokenizer)
-    dated = with_fixed_date(tokenizer, Path(work_dir).expanduser() if work_dir else None)
-    tokenizer = with_template_arguments(dated, control.chat_template_kwargs)
-    examples, encode = (
-        map(Example, read_corpus(corpus, text_column, encoding)),
-        encoder(model, tokenizer, trained.options),
-    )
-    max_length = longest_text(model, trained.options)
+    run = Run.start(model, tokenizer, {}, description.seed, work_dir)
+    # Exactly the arguments that the stored passages were read with.
+    run.chat_format.arguments = control.chat_template_kwargs
+    examples, encode = map(Example, read_corpus(corpus, text_column, encoding)), partial(run.encode, trained.options)
+    max_length = run.longest_text(trained.options)
     new = select_corpus(examples, encode, max_length, budget, description.seed, method.stored_corpus(trained))
     if not new:
         warn("Nothing was added: the corpus has no text that the control lacks.")
         return control
-    with checkpoints_in(work_dir, model, tokenizer, description.seed) as checkpoints:
+    with run.checkpoints() as checkpoints:
         grown = method.add_corpus(trained, model, new, checkpoints)
     mended, lacks = method.corpus_warnings(trained, control.labels), method.corpus_warnings(grown, control.labels)
     for message in lacks:

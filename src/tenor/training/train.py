@@ -1,26 +1,31 @@
-"""`tenor.train`: choosing what a control learns from, and refusing arguments that do not go together."""
+"""`tenor.train`: a source gives examples, a method fits them, and one step finishes the control."""
 
 import os
 from collections.abc import Mapping
-from functools import cache, partial
-from numbers import Real
+from dataclasses import replace
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tenor.control.control import Control, load
-from tenor.control.registry import find_method
-from tenor.data.examples import read_prompts
-from tenor.data.samples import Prompt
-from tenor.judges.loading import JudgeSource
-from tenor.methods.layers.options import LayersOptions
-from tenor.models.chat import check_template_arguments, overridden
+from tenor.chat.arguments import check_template_arguments, overridden
+from tenor.control.control import Control
+from tenor.control.method import TrainingJob
+from tenor.control.options import Options
+from tenor.control.registry import find_method, method_names
+from tenor.judges.loading import JudgeSource, judge_source
+from tenor.models.fingerprint import record_model
 from tenor.models.loading import ModelName
+from tenor.models.opening import open_model
+from tenor.runtime.distributed import check_same_everywhere
 from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.logging import logger
-from tenor.training.distil import Described, train_student
-from tenor.training.from_data import DataSource, train_on_data
-from tenor.training.setup import open_for_training
+from tenor.runtime.optimiser import seeded
+from tenor.runtime.tensor_files import digest
+from tenor.training.finish import finish
+from tenor.training.run import Run
+from tenor.training.sources import check_all_are_used, choose_source, flag
+from tenor.training.sources.source import Arguments, Reading, Source
+from tenor.training.sources.teacher import Teacher
 
 # What a student's options pass on to the control that is trained first, to teach it.
 _TEACHERS_OPTIONS = {"token_budget", "max_length", "chat", "check_samples"}
@@ -42,6 +47,7 @@ def train(
     dtype: str = "auto",
     work_dir: str | os.PathLike[str] | None = None,
     judge: JudgeSource | None = None,
+    judge_model: str | None = None,
     label: str | int | None = None,
     confidence: float = 0.9,
     prompts: Any = None,
@@ -66,6 +72,7 @@ def train(
         dtype: "float32", "bfloat16" or "float16", for a model that is given by name.
         work_dir: A folder for finished stages, from which the same call carries on after a kill.
         judge: Labels the texts, as in `evaluate`. `data` is then unlabelled, or None for the model's own samples.
+        judge_model: The model to ask for, where `judge` is the URL of an OpenAI-style API.
         label: The name of the described voice. Or the judge's label to learn, where the default is all of them.
         confidence: Keep the texts that the judge is at least this sure of.
         prompts: What the model's own samples continue or answer: a list, or a file.
@@ -75,88 +82,54 @@ def train(
         encoding: Of the text files among the data, corpus and prompts. By default, UTF-8.
         revision: A branch, tag or commit of a model that is given by its Hub id. The control remembers it.
     """
-    is_taught = describe is not None or teacher is not None
-    method = method or ("layers" if is_taught else "chrt")
-    source = DataSource(data, text_column, label_column, prompt_column, corpus, judge, label, confidence, encoding)
-    learn_from = _teacher(describe, teacher, source, method) if is_taught else None
-    settings = find_method(method).options.parse(options)
-    seed = whole_number("seed", seed, 0)
-    if learn_from is None:
-        _check_source(source, has_prompts=prompts is not None and method != "layers")
-    if isinstance(settings, LayersOptions):
-        _check_options_apply(settings, learn_from)
-    arguments = check_template_arguments(chat_template_kwargs)
-    if isinstance(learn_from, Control):
-        arguments = overridden(learn_from.chat_template_kwargs, arguments)
-        if model is None:
-            model, revision = learn_from.base_model, revision or learn_from._description.base_model.revision
-    if model is None:
-        raise TenorError("Name the model to steer, with --model.")
-    prompt_list = _prompts(prompts, encoding)
-    # Called late, so that a fault in the user's files is reported without waiting for the model.
-    opened = cache(partial(open_for_training, model, tokenizer, device, dtype, revision, arguments, work_dir))
-    if not isinstance(settings, LayersOptions):
-        return train_on_data(source, prompt_list, method, settings, opened, (device, dtype), seed, work_dir)
-
-    if learn_from is None:
-        logger.info("Training a chrt control first, as the teacher.")
-        shared = settings.model_dump(include=_TEACHERS_OPTIONS & settings.model_fields_set)
-        chrt = find_method("chrt").options.parse(shared)
-        learn_from = train_on_data(source, prompt_list, "chrt", chrt, opened, (device, dtype), seed, work_dir)
-    return train_student(learn_from, *opened(), prompt_list, settings, seed, work_dir)
-
-
-def _teacher(describe: Any, teacher: Any, source: DataSource, method: str) -> Described | Control:
-    flag = "--teacher" if describe is None else "--describe"
-    unused = {
-        "--teacher": teacher if describe is not None else None,
-        "labelled data": source.data,
-        "--judge": source.judge,
-        "--corpus": source.corpus,
-        "a column": source.text_column or source.label_column or source.prompt_column,
-        "--label": source.label if describe is None else None,
-    }
-    if given := [name for name, value in unused.items() if value is not None]:
-        raise TenorError(f"With {flag}, {given[0]} has no use. Give only one of them.")
-    if method != "layers":
-        raise TenorError(f"Only the method layers learns from {flag}. Leave --method {method} out.")
-    if describe is not None:
-        return Described.checked(describe, source.label)
-    if not isinstance(teacher, Control | str | os.PathLike):
-        raise TenorError(f"teacher must be a control, or its folder or Hub id, not {type(teacher).__name__}.")
-    return teacher if isinstance(teacher, Control) else load(teacher)
-
-
-def _check_options_apply(options: LayersOptions, learn_from: Described | Control | None) -> None:
-    given = options.model_fields_set
-    if not isinstance(learn_from, Described) and (idle := sorted({"writer", "guidance"} & given)):
-        raise TenorError(f"Option {idle[0]} is for training with --describe. Leave it out.")
-    if learn_from is not None and (idle := sorted({"token_budget", "max_length"} & given)):
-        raise TenorError(f"Option {idle[0]} is for labelled data. Here, set round_tokens or reply_tokens instead.")
-
-
-def _check_source(source: DataSource, has_prompts: bool) -> None:
-    if source.judge is None and source.data is None:
-        raise TenorError(
-            "Give labelled data, a system prompt with --describe, or a classifier with --judge to label the model's "
-            "own samples."
-        )
-    if source.judge is None and (source.label is not None or has_prompts):
-        flag = "--prompts" if source.label is None else "--label"
-        raise TenorError(f"{flag} is for training with --judge or --describe. Give one of those, or leave it out.")
-    if source.judge is not None and (column := source.label_column or source.prompt_column):
-        raise TenorError(f"With --judge, only the texts are read, so the column {column!r} has no use. Leave it out.")
-    if source.data is not None and has_prompts:
-        raise TenorError(
-            "--prompts is for the model's own samples, which are used only without data. Give one of them."
-        )
-    if not isinstance(source.confidence, Real) or not 0.5 <= float(source.confidence) < 1:
-        raise TenorError(f"confidence must be at least 0.5 and below 1, not {source.confidence!r}.")
-
-
-def _prompts(prompts: Any, encoding: str | None) -> list[Prompt] | None:
-    if prompts is None:
-        return None
-    return read_prompts(
-        [{"prompt": each} for each in prompts] if isinstance(prompts, list | tuple) else prompts, encoding
+    judge = None if judge is None else judge_source(judge, judge_model)
+    arguments = Arguments(
+        data, text_column, label_column, prompt_column, corpus, judge, label, prompts, describe, teacher
     )
+    reading, kind = Reading(encoding, device, dtype, confidence), choose_source(arguments)
+    method = method or kind.usual_method
+    first_method = _check_pairing(arguments, kind, method)
+    settings = find_method(method).options.parse(options).with_files_read(encoding)
+    settings.check_apply_to(kind.gives)
+    if corpus is not None and not settings.reads_corpus:
+        raise TenorError(f"{method} learns from labelled rows alone here, and would ignore the corpus. Leave it out.")
+    seed, given = whole_number("seed", seed, 0), check_template_arguments(chat_template_kwargs, to_store=True)
+    # Beside data, prompts can only be meant for the student.
+    source = kind(replace(arguments, prompts=None) if first_method and data is not None else arguments, reading)
+
+    parent = source.inherits_from
+    opened = open_model(model, tokenizer, device, dtype, revision, parent._description.base_model if parent else None)
+    run = Run.start(*opened, overridden(parent.chat_template_kwargs if parent else {}, given), seed, work_dir)
+    if first_method:
+        logger.info(f"Training a {first_method} control first, as the teacher.")
+        shared = settings.model_dump(include=_TEACHERS_OPTIONS & settings.model_fields_set)
+        taught = _fit(run, source, first_method, find_method(first_method).options.parse(shared))
+        source = Teacher(Arguments(teacher=taught, prompts=prompts), reading)
+    return _fit(run, source, method, settings)
+
+
+def _check_pairing(arguments: Arguments, source: type[Source], method_name: str) -> str | None:
+    """Refuse what does not go together. Returns the method that must first make a teacher, if one must."""
+    method = find_method(method_name)
+    first_method = method.teacher_for_texts if source.gives == "texts" else None
+    if source.gives not in method.learns_from and not first_method:
+        able = " or ".join(name for name in method_names() if source.gives in find_method(name).learns_from)
+        raise TenorError(
+            f"Only the method {able} learns from {flag(source.chosen_by)}. Leave --method {method_name} out."
+        )
+    check_all_are_used(arguments, source, Teacher.takes if first_method else ())
+    return first_method
+
+
+def _fit(run: Run, source: Source, method_name: str, options: Options) -> Control:
+    method, parent = find_method(method_name), source.inherits_from
+    if options.chat == "auto":
+        chat = parent.options["chat"] is True if parent else run.chat_format.has_template
+        options = options.model_copy(update={"chat": chat})
+    examples = source.examples(run, method, options)
+    base = record_model(run.model, run.chat_format.tokenizer).fingerprint
+    check_same_everywhere(digest([method_name, base, examples.texts, examples.corpus, options.model_dump(), run.seed]))
+    with seeded(run.seed), run.checkpoints() as checkpoints:
+        given = examples.texts, examples.corpus, examples.teacher, examples.prompts
+        trained = method.train(TrainingJob(run.model, run.chat_format, examples.options, checkpoints, *given))
+    return finish(run, method_name, examples, trained)

@@ -4,7 +4,8 @@ from transformers import TopPLogitsWarper
 
 import tenor
 from tenor import TenorError
-from tenor.methods.baselines.dexperts import expert_weights, is_likely
+from tenor.methods.baselines.conditioned import contrast_weights
+from tenor.methods.baselines.dexperts import is_likely
 from tests import tiny
 
 
@@ -21,7 +22,8 @@ def test_the_scores_are_the_papers_ensemble_at_the_base_models_offset():
 
 
 def test_the_anti_expert_is_the_mean_of_the_others():
-    assert expert_weights(torch.tensor([[2.0, 0, 0], [1, 1, 0]])).tolist() == [[2, -1, -1], [0.5, 0.5, -1]]
+    weights = contrast_weights(torch.tensor([[2.0, 0, 0], [1, 1, 0]]), against_others=True)
+    assert weights.tolist() == [[2, -1, -1], [0.5, 0.5, -1]]
 
 
 def test_the_truncation_is_the_nucleus_however_wide():

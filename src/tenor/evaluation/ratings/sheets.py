@@ -9,11 +9,11 @@ import xlsxwriter
 
 from tenor.data.columns import Role, plain_name
 from tenor.data.labels import normal_label
+from tenor.data.samples import prompt_text
 from tenor.data.sources import open_tables
 from tenor.data.table import is_blank
 from tenor.evaluation.ratings.key import KEY_FILE, Item, Key
 from tenor.evaluation.records import Record
-from tenor.models.encoding import prompt_text
 from tenor.runtime.atomic_files import check_folder_target, replacing_folder
 from tenor.runtime.errors import TenorError, shortened
 from tenor.runtime.logging import logger

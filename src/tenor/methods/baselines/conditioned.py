@@ -109,6 +109,12 @@ class ConditionedRunner:
             self._prompt_length = tokens.shape[1]
 
 
+def contrast_weights(strengths: Tensor, against_others: bool = False) -> Tensor:
+    """Each model's weight [rows, labels] in Σ sᵢ(zᵢ − the mean z), the mean being of all labels or of all but i."""
+    total, labels = strengths.sum(1, keepdim=True), strengths.shape[1]
+    return strengths - ((total - strengths) / (labels - 1) if against_others else total / labels)
+
+
 class Blend(LogitsIntervention):
     """Σ sᵢ(log Pᵢ − log P): at strength 1 the label's model speaks alone, and past 1 its difference is amplified.
 
@@ -118,18 +124,14 @@ class Blend(LogitsIntervention):
     """
 
     def __init__(self, by_label: Sequence[Conditioned], contrast: float | None = None) -> None:
-        self.by_label, self._contrast = by_label, contrast
+        self.by_label, self.contrast = by_label, contrast
         # With no contrast, a row runs a model only for the labels that it is steered toward, which is usually one.
         self.helpers = [each.model for each in (by_label if contrast else by_label[:1])]
         self.extra_positions = len(by_label[0].code)
 
     def start(self, strengths: Tensor) -> LogitsState:
-        uses = torch.ones_like(strengths, dtype=torch.bool) if self._contrast else strengths > 0
+        uses = torch.ones_like(strengths, dtype=torch.bool) if self.contrast else strengths > 0
         return _BlendState(self, uses)
-
-    def weights(self, strengths: Tensor) -> Tensor:
-        """The weight [rows, labels] of each log Pᵢ − log P."""
-        return self._contrast * (strengths - strengths.mean(1, keepdim=True)) if self._contrast else strengths
 
 
 class _BlendState(LogitsState):
@@ -146,7 +148,9 @@ class _BlendState(LogitsState):
             runner.prefill(tokens, mask, length)
 
     def shift(self, step: Step) -> Tensor:
-        shift, weights = torch.zeros_like(step.log_probs), self._blend.weights(step.strengths[self._blend])
+        shift, weights = torch.zeros_like(step.log_probs), step.strengths[self._blend]
+        if self._blend.contrast:
+            weights = self._blend.contrast * contrast_weights(weights)
         for label, runner in self._runners.items():
             if len(rows := runner.rows):
                 difference = runner.head.difference(runner.forward(step)[:, -1], step.hidden[rows])

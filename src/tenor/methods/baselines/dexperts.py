@@ -13,6 +13,7 @@ from tenor.control.options import Number, generation_option
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.model_runner import ModelRunner, reads_in_chunks
 from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step
+from tenor.methods.baselines.conditioned import contrast_weights
 from tenor.methods.common.calibration import (
     PLACES,
     USUAL_DIVERGENCE,
@@ -33,11 +34,6 @@ from tenor.models.loading import load_model, load_tokenizer, model_name
 from tenor.runtime.errors import TenorError
 
 _FIRST_GUESS_OF_NUCLEUS = 1024
-
-
-def expert_weights(strengths: Tensor) -> Tensor:
-    """Each expert's weight [rows, labels] in Σ sᵢ(z⁺ᵢ − z⁻ᵢ), where label i's anti-expert is the others' mean."""
-    return strengths - (strengths.sum(1, keepdim=True) - strengths) / (strengths.shape[1] - 1)
 
 
 def ensemble_shift(expert_logits: list[Tensor], weights: Tensor, alpha: float) -> Tensor:
@@ -111,9 +107,8 @@ def _alpha(model: PreTrainedModel, experts: list[PreTrainedModel], texts: list[E
     expert_logits = torch.stack(
         [Head(expert).logits_of(torch.cat(list(read_states(expert, texts))), tokens) for expert in experts]
     )
-    shifts = torch.einsum(
-        "le,ept->lpt", expert_weights(torch.eye(len(experts))).to(expert_logits.device), expert_logits
-    )
+    weights = contrast_weights(torch.eye(len(experts)), against_others=True)
+    shifts = torch.einsum("le,ept->lpt", weights.to(expert_logits.device), expert_logits)
     return float(f"{scale_for_divergence(logits, shifts, USUAL_DIVERGENCE):.3g}")
 
 
@@ -145,7 +140,8 @@ class _ExpertsState(LogitsState):
         # One tokenizer can serve heads of two widths. What lies past the narrower one is padding, never text.
         shared = min(log_probs.shape[1], head.vocabulary)
         first, *others = self._run_experts(step.tokens, step.mask)
-        weights = expert_weights(step.strengths[self._intervention])
+        # A label's anti-expert is the mean of the other labels' experts.
+        weights = contrast_weights(step.strengths[self._intervention], against_others=True)
         # The weights sum to 0, so measuring each expert from the first changes nothing, and saves a pass of the head.
         logits = [head.difference(hidden, first)[:, :shared].to(log_probs.device) for hidden in others]
         shift = ensemble_shift(logits, weights[:, 1:].to(log_probs.device), self._intervention.alpha)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tenor.engine.kv_cache import KeysAndValues, is_attention_only
+from tenor.engine.kv_cache import KeysAndValues, cache_traits
 from tenor.engine.model_runner import ModelRunner
 from tenor.methods.baselines.conditioned import Conditioned
 from tenor.models.twin import frozen_twin
@@ -30,7 +30,7 @@ class LabelPrefixes(nn.Module):
         super().__init__()
         self.codes, self.layers = codes, nn.ModuleList()
         self._past: KeysAndValues = ()
-        if is_attention_only(model):
+        if cache_traits(model).is_attention_only:
             tokens = codes.to(model.device)
             _, self._past = ModelRunner(frozen_twin(model)).forward_from((), tokens, torch.ones_like(tokens))
         for keys, values in zip(self._past[::2], self._past[1::2], strict=True):

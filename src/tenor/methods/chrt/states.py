@@ -98,13 +98,13 @@ def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]],
 
 def _answer_states(job: TrainingJob[Any], questions: int) -> Tensor:
     def read() -> dict[str, Tensor]:
-        answers = answer_plain_questions(job.model, job.tokenizer, range(questions))
+        answers = answer_plain_questions(job.model, job.chat_format, range(questions))
         in_order = [answer for batch in batches_to_read(answers) for answer in batch]
         by_answer = _read(job.model, in_order, lambda _: None).split([len(answer.text) for answer in in_order])
         firsts = [states[:1] for states in by_answer]
         return {"states": torch.cat([*by_answer, *firsts] * _ANSWER_REPEATS)}
 
-    return job.checkpoints.train("answers", [job.tokenizer.chat_template, questions], read)["states"]
+    return job.checkpoints.train("answers", questions, read)["states"]
 
 
 def _sampled_texts(job: TrainingJob[Any], most: int, chat: bool) -> list[Encoded]:
@@ -112,13 +112,13 @@ def _sampled_texts(job: TrainingJob[Any], most: int, chat: bool) -> list[Encoded
         return []
 
     def sample() -> dict[str, Tensor]:
-        texts = sample_own_text(job.model, job.tokenizer, chat, most)
+        texts = sample_own_text(job.model, job.chat_format, chat, most)
         return {
             "tokens": torch.tensor([token for text in texts for token in text.context + text.text]),
             "lengths": torch.tensor([[len(text.context), len(text.text)] for text in texts]),
         }
 
-    kept = job.checkpoints.train("own-text", [chat, job.tokenizer.chat_template, most], sample)
+    kept = job.checkpoints.train("own-text", [chat, most], sample)
     tokens = iter(kept["tokens"].tolist())
     return [
         Encoded(list(islice(tokens, first)), list(islice(tokens, rest))) for first, rest in kept["lengths"].tolist()

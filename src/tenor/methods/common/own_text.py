@@ -6,11 +6,13 @@ from importlib.resources import files
 from itertools import cycle, islice
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
+from tenor.chat.encoding import encode_prompt, end_tokens
+from tenor.chat.format import ChatFormat
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
-from tenor.models.encoding import Encoded, encode_prompt
+from tenor.models.encoding import Encoded
 from tenor.models.loading import context_length
 
 LIKELIEST_TOKENS = 200
@@ -28,40 +30,35 @@ def stand_in_prompts(chat: bool) -> list[str]:
     return [request.format(subject) for request, subject in pairs] if chat else [""]
 
 
-def sample_own_text(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: bool, tokens: int
-) -> list[Encoded]:
+def sample_own_text(model: PreTrainedModel, chat_format: ChatFormat, chat: bool, tokens: int) -> list[Encoded]:
     """At most about `tokens` tokens in short samples, prompts included. Each stops where the model ends its text."""
-    prompts, params = _request(model, tokenizer, stand_in_prompts(chat), chat, _SAMPLE_TOKENS, top_k=LIKELIEST_TOKENS)
+    prompts, params = _request(model, chat_format, stand_in_prompts(chat), chat, _SAMPLE_TOKENS, top_k=LIKELIEST_TOKENS)
     count = math.ceil(tokens / (params.max_new_tokens + len(prompts[0]) - 1))
     return sample_base_model(model, list(islice(cycle(prompts), count)), params)
 
 
-def answer_plain_questions(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, numbers: Iterable[int]
-) -> list[Encoded]:
+def answer_plain_questions(model: PreTrainedModel, chat_format: ChatFormat, numbers: Iterable[int]) -> list[Encoded]:
     """The first sentence of a chat model's greedy answer to each of these stock questions, which are model-written."""
     questions = files("tenor.methods.common").joinpath("plain_questions.txt").read_text("utf-8").splitlines()
-    request = _request(model, tokenizer, [questions[number] for number in numbers], True, _ANSWER_TOKENS, temperature=0)
+    request = _request(
+        model, chat_format, [questions[number] for number in numbers], True, _ANSWER_TOKENS, temperature=0
+    )
     answers = []
     for answer in sample_base_model(model, *request):
-        ends = (n for n, token in enumerate(answer.text, 1) if tokenizer.decode([token]).endswith(_SENTENCE_ENDS))
+        ends = (
+            n
+            for n, token in enumerate(answer.text, 1)
+            if chat_format.tokenizer.decode([token]).endswith(_SENTENCE_ENDS)
+        )
         answers.append(Encoded(answer.context, answer.text[: next(ends, None)]))
     return answers
 
 
-def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """A chat model often ends its turn with another token than the tokenizer's."""
-    configured = model.generation_config.eos_token_id
-    tokens = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-    return [token for token in tokens if token is not None]
-
-
 def _request(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: list[str], chat: bool, most: int, **sampling: Any
+    model: PreTrainedModel, chat_format: ChatFormat, texts: list[str], chat: bool, most: int, **sampling: Any
 ) -> tuple[list[list[int]], SamplingParams]:
     """Prompts and settings for samples of at most `most` tokens, which fit the model's context."""
     context = context_length(model) or 1 << 30
     length = max(1, min(most, context // 4))
-    prompts = [encode_prompt(tokenizer, text, chat)[length + 1 - context :] for text in texts]
-    return prompts, SamplingParams(max_new_tokens=length, eos_token_id=end_tokens(model, tokenizer), **sampling)
+    prompts = [encode_prompt(chat_format, text, chat)[length + 1 - context :] for text in texts]
+    return prompts, SamplingParams(max_new_tokens=length, eos_token_id=end_tokens(model, chat_format, chat), **sampling)

@@ -1,44 +1,47 @@
 """CHRT's idea at depth: a low-rank shift of every layer's output, fitted to a teacher. It is exactly a LoRA."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.control.method import Method, Trained, TrainingJob
+from tenor.control.method import Method, Trained, TrainingJob, Voice
 from tenor.interventions.protocols import LayerIntervention
-from tenor.methods.common.tuning import MISMATCH
-from tenor.methods.layers.distillation import DistillationJob, distil
+from tenor.methods.common.tuning import MISMATCH, check_not_offloaded
+from tenor.methods.layers.description import teacher_of
+from tenor.methods.layers.distillation import distil
+from tenor.methods.layers.exercises import stock_prompts
 from tenor.methods.layers.options import LayersOptions
+from tenor.methods.layers.teacher import ControlTeacher
 from tenor.models.layers import linear_shape
 from tenor.runtime.errors import TenorError
 
 _DOWN, _UP = ".lora_a", ".lora_b"
 
 
-@dataclass(frozen=True)
-class TrainedLayers(Trained[LayersOptions]):
-    """With how much was written for it to learn from."""
-
-    texts: int = 0
-    tokens: int = 0
-
-
 class Layers(Method[LayersOptions]):
     summary = "A LoRA that learns from a description, or from any other control."
     options = LayersOptions
+    learns_from, teacher_for_texts = ("voice", "control"), "chrt"
 
-    def train(self, job: TrainingJob[LayersOptions]) -> TrainedLayers:
-        assert isinstance(job, DistillationJob)
-        result, weights = distil(job), dict[str, Tensor]()
+    def train(self, job: TrainingJob[LayersOptions]) -> Trained[LayersOptions]:
+        check_not_offloaded(job.model)
+        chat = bool(job.options.chat)
+        options = job.options if chat else job.options.model_copy(update={"plain_questions": 0})
+        job = replace(job, options=options, prompts=job.prompts or stock_prompts(chat))
+        assert job.teacher
+        teacher = (
+            teacher_of(job.teacher, job) if isinstance(job.teacher, Voice) else ControlTeacher(job.teacher, job.model)
+        )
+        result, weights = distil(job, teacher), dict[str, Tensor]()
         for name, (down, up) in result.factors.items():
             weights |= {name + _DOWN: down, name + _UP: up}
-        return TrainedLayers(weights, job.options, texts=result.texts, tokens=result.tokens)
+        return Trained(weights, options, texts_written=result.texts, tokens_written=result.tokens)
 
     def bind(self, trained: Trained[LayersOptions], labels: Sequence[str], model: PreTrainedModel) -> LayerIntervention:
-        modules, factors = dict(model.named_modules()), label_factors(trained, labels)
+        modules, factors = dict(model.named_modules()), self.lora(trained, labels)
         for name, (down, up) in factors.items():
             if name not in modules or not (shape := linear_shape(modules[name])):
                 raise TenorError(f"This model has no linear module {name}. Use the model that the control is for.")
@@ -46,18 +49,17 @@ class Layers(Method[LayersOptions]):
                 raise TenorError(MISMATCH)
         return LayerIntervention(factors)
 
-
-def label_factors(trained: Trained[LayersOptions], labels: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
-    """For each module's name, A [labels, rank, in_features] and B [labels, out_features, rank]."""
-    expected, factors = (len(labels), trained.options.rank), {}
-    for name in (key.removesuffix(_DOWN) for key in trained.weights if key.endswith(_DOWN)):
-        down, up = trained.weights[name + _DOWN], trained.weights.get(name + _UP)
-        if up is not None and len(down) == 1:
-            # A description has one LoRA. Its absence, which is the first label, is that LoRA's negative.
-            down, up = torch.cat([down, down]), torch.cat([-up, up])
-        if up is None or down.shape[:-1] != expected or (up.shape[0], *up.shape[2:]) != expected:
+    def lora(self, trained: Trained[LayersOptions], labels: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
+        """For each module's name, A [labels, rank, in_features] and B [labels, out_features, rank]."""
+        expected, factors = (len(labels), trained.options.rank), {}
+        for name in (key.removesuffix(_DOWN) for key in trained.weights if key.endswith(_DOWN)):
+            down, up = trained.weights[name + _DOWN], trained.weights.get(name + _UP)
+            if up is not None and len(down) == 1:
+                # A description has one LoRA. Its absence, which is the first label, is that LoRA's negative.
+                down, up = torch.cat([down, down]), torch.cat([-up, up])
+            if up is None or down.shape[:-1] != expected or (up.shape[0], *up.shape[2:]) != expected:
+                raise TenorError(MISMATCH)
+            factors[name] = down, up
+        if not factors:
             raise TenorError(MISMATCH)
-        factors[name] = down, up
-    if not factors:
-        raise TenorError(MISMATCH)
-    return factors
+        return factors

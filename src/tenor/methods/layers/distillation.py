@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tenor.chat.encoding import end_tokens
 from tenor.control.method import TrainingJob
 from tenor.data.samples import Prompt
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_texts
 from tenor.interventions.protocols import LayerIntervention
 from tenor.interventions.steering import BoundSteer
-from tenor.methods.common.own_text import answer_plain_questions, end_tokens
+from tenor.methods.common.own_text import answer_plain_questions
 from tenor.methods.common.reading import read_each
 from tenor.methods.common.train_loop import train_loop
 from tenor.methods.common.tuning import under_prefix, with_prefix
@@ -51,14 +52,6 @@ _STUDENT, _REPLIES = "student.", "replies"
 
 
 @dataclass(frozen=True)
-class DistillationJob(TrainingJob[LayersOptions]):
-    """It has no labelled texts or corpus."""
-
-    teacher: Teacher
-    prompts: Sequence[Prompt]
-
-
-@dataclass(frozen=True)
 class Lesson:
     text: Encoded
     targets: Targets
@@ -74,13 +67,13 @@ class Distilled:
     tokens: int
 
 
-def distil(job: DistillationJob) -> Distilled:
-    options, labels, room = job.options, len(job.teacher.labels), job.teacher.room or 1 << 30
+def distil(job: TrainingJob[LayersOptions], teacher: Teacher) -> Distilled:
+    options, labels, room = job.options, len(teacher.labels), teacher.room or 1 << 30
     longest_reply = max(1, min(options.reply_tokens, room // 4))
     lengths = [math.ceil(longest_reply * ((n + 1) / options.rounds) ** _GROWTH) for n in range(options.rounds)]
     counts = [math.ceil(options.round_tokens / (length + _PROMPT_COST)) for length in lengths]
     longest_prompt = min(MAX_PROMPT_TOKENS, room - longest_reply)
-    source = Exercises(job.prompts, job.tokenizer, bool(options.chat), longest_prompt, labels * sum(counts))
+    source = Exercises(job.prompts, job.chat_format, bool(options.chat), longest_prompt, labels * sum(counts))
     # Made on first use, so that a job which carries on after its last round does not wait for them.
     answers = cache(partial(_divided, partial(_plain_answers, job), range(options.plain_questions)))
 
@@ -90,19 +83,20 @@ def distil(job: DistillationJob) -> Distilled:
     for number, (length, count) in enumerate(zip(lengths, counts, strict=True)):
         exercises = source.deal(count, labels, earlier)
         logger.info(f"Round {number + 1} of {options.rounds}: {len(exercises)} texts of up to {length} tokens.")
-        inputs = [job.teacher.identity, [exercise.context for exercise in exercises], state]
-        run_round = partial(_round, job, number, state, exercises, length, answers)
+        inputs = [teacher.identity, [exercise.context for exercise in exercises], state]
+        run_round = partial(_round, job, teacher, number, state, exercises, length, answers)
         result = job.stage(f"round-{number + 1}", run_round, inputs)
         state = under_prefix(result, _STUDENT)
         replies = [row[row >= 0].tolist() for row in result[_REPLIES]]
         earlier = [(exercise.prompt, reply) for exercise, reply in zip(exercises, replies, strict=True)]
         tokens += sum(map(len, replies))
-    factors = {name: (down, job.teacher.gain * up) for name, (down, up) in lora_factors(state).items()}
+    factors = {name: (down, teacher.gain * up) for name, (down, up) in lora_factors(state).items()}
     return Distilled(factors, labels * sum(counts), tokens)
 
 
 def _round(
-    job: DistillationJob,
+    job: TrainingJob[LayersOptions],
+    teacher: Teacher,
     number: int,
     state: dict[str, Tensor],
     exercises: list[Exercise],
@@ -110,9 +104,11 @@ def _round(
     plain_answers: Callable[[], list[Lesson]],
 ) -> dict[str, Tensor]:
     """The student's next state, and the replies that it learned from, padded with -1."""
-    options, labels = job.options, len(job.teacher.labels)
-    params = SamplingParams(max_new_tokens=length, eos_token_id=end_tokens(job.model, job.tokenizer), **_SAMPLING)
-    lessons, answers = _divided(partial(_write_and_mark, job, state, params), exercises), plain_answers()
+    options, labels = job.options, len(teacher.labels)
+    params = SamplingParams(
+        max_new_tokens=length, eos_token_id=end_tokens(job.model, job.chat_format, bool(options.chat)), **_SAMPLING
+    )
+    lessons, answers = _divided(partial(_write_and_mark, job, teacher, state, params), exercises), plain_answers()
     texts = [lesson.text for lesson in lessons]
     if not state:
         answer_texts = [answer.text for answer in answers] if options.chat else None
@@ -132,26 +128,30 @@ def _divided(work: Callable[[Sequence[T]], list[Lesson]], items: Sequence[T]) ->
 
 
 def _write_and_mark(
-    job: DistillationJob, state: dict[str, Tensor], params: SamplingParams, exercises: Sequence[Exercise]
+    job: TrainingJob[LayersOptions],
+    teacher: Teacher,
+    state: dict[str, Tensor],
+    params: SamplingParams,
+    exercises: Sequence[Exercise],
 ) -> list[Lesson]:
     if state:
         student = LayerIntervention(lora_factors(state))
-        steers = [BoundSteer({student: one_hot}) for one_hot in torch.eye(len(job.teacher.labels)).tolist()]
+        steers = [BoundSteer({student: one_hot}) for one_hot in torch.eye(len(teacher.labels)).tolist()]
         prompts = [(exercise.context, steers[exercise.label]) for exercise in exercises]
         replies = [sample.text for sample in sample_texts("Writing", job.model, prompts, params)]
     else:
-        replies = job.teacher.write(exercises, params)
+        replies = teacher.write(exercises, params)
     return [
         Lesson(Encoded(exercise.context, reply), targets, exercise.label)
-        for exercise, reply, targets in zip(exercises, replies, job.teacher.mark(exercises, replies), strict=True)
+        for exercise, reply, targets in zip(exercises, replies, teacher.mark(exercises, replies), strict=True)
     ]
 
 
 @torch.no_grad()
-def _plain_answers(job: DistillationJob, questions: Sequence[int]) -> list[Lesson]:
+def _plain_answers(job: TrainingJob[LayersOptions], questions: Sequence[int]) -> list[Lesson]:
     # Whichever round asks for them first, its random draws must stay the same.
     with seeded(0):
-        answers, head = answer_plain_questions(job.model, job.tokenizer, questions), Head(job.model)
+        answers, head = answer_plain_questions(job.model, job.chat_format, questions), Head(job.model)
     log_probs = (head(hidden).log_softmax(1) for hidden in read_each(job.model, answers))
     return [Lesson(text, Targets.between(base, base)) for text, base in zip(answers, log_probs, strict=True)]
 

@@ -5,11 +5,12 @@ from importlib.resources import files
 from itertools import cycle, islice
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from tenor.data.samples import Prompt
+from tenor.chat.encoding import encode_prompt
+from tenor.chat.format import ChatFormat
+from tenor.data.samples import Prompt, as_chat, prompt_text
 from tenor.methods.layers.teacher import Exercise
-from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, as_chat, encode_prompt, prompt_text
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
 
@@ -35,9 +36,9 @@ class Exercises:
     """
 
     def __init__(
-        self, prompts: Sequence[Prompt], tokenizer: PreTrainedTokenizerBase, chat: bool, longest: int, needed: int
+        self, prompts: Sequence[Prompt], chat_format: ChatFormat, chat: bool, longest: int, needed: int
     ) -> None:
-        self._tokenizer, self._chat, self._longest = tokenizer, chat, longest
+        self._format, self._chat, self._longest = chat_format, chat, longest
         chosen = [prompts[index] for index in torch.randperm(len(prompts))[:needed].tolist()]
         self.prompts = [prompt for prompt in chosen if self._fits(prompt)]
         if not self.prompts:
@@ -53,16 +54,16 @@ class Exercises:
             if earlier and number // labels % _LATER_TURNS == 1:
                 later = self._after(*earlier[int(torch.randint(len(earlier), ()))], prompt)
                 prompt = later if self._fits(later) else prompt
-            exercises.append(Exercise(prompt, encode_prompt(self._tokenizer, prompt, self._chat), number % labels))
+            exercises.append(Exercise(prompt, encode_prompt(self._format, prompt, self._chat), number % labels))
         return exercises
 
     def _after(self, first: Prompt, reply: list[int], second: Prompt) -> Prompt:
         if not self._chat:
-            return prompt_text(first) + self._tokenizer.decode(reply[:_OPENING_TOKENS], skip_special_tokens=True)
-        answer = {"role": "assistant", "content": self._tokenizer.decode(reply, skip_special_tokens=True)}
+            return prompt_text(first) + self._format.tokenizer.decode(reply[:_OPENING_TOKENS], skip_special_tokens=True)
+        answer = {"role": "assistant", "content": self._format.tokenizer.decode(reply, skip_special_tokens=True)}
         return [*as_chat(first), answer, as_chat(second)[-1]]
 
     def _fits(self, prompt: Prompt) -> bool:
         if len(prompt_text(prompt)) > self._longest * MAX_CHARACTERS_A_TOKEN:
             return False
-        return len(encode_prompt(self._tokenizer, prompt, self._chat)) <= self._longest
+        return len(encode_prompt(self._format, prompt, self._chat)) <= self._longest

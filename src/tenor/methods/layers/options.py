@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from tenor.control.options import Number, Options, generation_option, off_is_none
+from tenor.runtime.errors import TenorError
 
 
 def _only_off(value: object) -> None:
@@ -33,3 +34,9 @@ class LayersOptions(Options):
         None, description="A larger model with the same vocabulary, to follow the description in this one's place."
     )
     fade: Annotated[None, BeforeValidator(_only_off)] = generation_option(None, "Always off.")
+
+    def check_apply_to(self, examples: str) -> None:
+        if examples != "voice" and (idle := sorted({"writer", "guidance"} & self.model_fields_set)):
+            raise TenorError(f"Option {idle[0]} is for training with --describe. Leave it out.")
+        if examples != "texts" and (idle := sorted({"token_budget", "max_length"} & self.model_fields_set)):
+            raise TenorError(f"Option {idle[0]} is for labelled data. Here, set round_tokens or reply_tokens instead.")

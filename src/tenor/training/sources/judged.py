@@ -1,22 +1,31 @@
-"""Labelled rows from a judge, for those who have none: it reads a corpus, or what the model itself writes."""
+"""Learning from rows that a judge labels: those of a corpus, or what the model itself writes."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import cycle, islice
+from dataclasses import replace
+from functools import partial
+from itertools import count, cycle, islice
+from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from tenor.data.examples import Example, LabelledData
+from tenor.control.method import Method
+from tenor.control.options import Options
+from tenor.data.examples import Example, LabelledData, read_corpus, read_given_prompts
 from tenor.data.samples import Prompt
 from tenor.engine.generate import generate
-from tenor.judges.loading import Labeller
+from tenor.judges.loading import Labeller, load_labeller
 from tenor.methods.common.own_text import stand_in_prompts
 from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, plain_tokens
 from tenor.models.loading import context_length
+from tenor.runtime.distributed import on_main_process
 from tenor.runtime.errors import TenorError, listed
 from tenor.runtime.logging import logger
 from tenor.runtime.progress import progress
 from tenor.training.corpus import passage_rank, passages
+from tenor.training.run import Run
+from tenor.training.sources.rows import examples_of
+from tenor.training.sources.source import Arguments, Examples, Reading, Source
 
 # About a long sentence. A label then holds of all of a row, and not of a part that training might cut off.
 _PASSAGE_CHARACTERS = 240
@@ -27,23 +36,51 @@ MAX_TEXT_FOR_BUDGET = 3
 _MIN_ROWS = 10
 
 
+class Judged(Source):
+    chosen_by, gives, usual_method = "judge", "texts", "chrt"
+    takes = ("data", "text_column", "corpus", "label", "prompts")
+
+    def __init__(self, arguments: Arguments, reading: Reading) -> None:
+        if arguments.data is not None and arguments.prompts is not None:
+            raise TenorError(
+                "--prompts is for the model's own samples, which are used only without data. Give one of them."
+            )
+        if not isinstance(reading.confidence, int | float) or not 0.5 <= reading.confidence < 1:
+            raise TenorError(f"confidence must be at least 0.5 and below 1, not {reading.confidence!r}.")
+        assert arguments.judge is not None
+        self._arguments, self._reading = arguments, reading
+        self._prompts = read_given_prompts(arguments.prompts, reading.encoding)
+        self._labeller = load_labeller(arguments.judge, arguments.label, reading.device, reading.dtype)
+
+    def examples(self, run: Run, method: Method[Any], options: Options) -> Examples:
+        arguments, reading, budget = self._arguments, self._reading, options.token_budget
+        if arguments.data is None:
+            rows = sampled_rows(run, self._prompts, bool(options.chat))
+        else:
+            rows = corpus_rows(read_corpus(arguments.data, arguments.text_column, reading.encoding), budget, run.seed)
+        label = partial(label_rows, rows, self._labeller, run.chat_format.tokenizer, budget, reading.confidence)
+        found = examples_of(on_main_process(label), arguments, reading, run, method, options)
+        return replace(found, summary=found.summary.model_copy(update={"labelled_by": self._labeller.name}))
+
+
 def corpus_rows(corpus: Iterable[str], tokens: int, seed: int) -> Iterator[Example]:
     """Passages in random order, and no more than `tokens` could need, so that any size of corpus fits in memory."""
     pieces = (piece for text in corpus for piece in passages(text, _PASSAGE_CHARACTERS))
     return map(Example, dict.fromkeys(heapq.nsmallest(tokens, pieces, key=lambda piece: passage_rank(piece, seed))))
 
 
-def sampled_rows(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt] | None, chat: bool, seed: int
-) -> Iterator[Example]:
+def sampled_rows(run: Run, prompts: Sequence[Prompt], chat: bool) -> Iterator[Example]:
     """The model's samples, without end: after `prompts` in turn, or else from the start of a text or a reply."""
-    in_turn = cycle(prompts or stand_in_prompts(chat))
-    length = min(_SAMPLE_TOKENS, (context_length(model) or 1 << 30) // 4)
-    while True:
-        batch, seed = list(islice(in_turn, _ROWS_AT_A_TIME)), seed + 1
-        for sample in generate(
-            model, tokenizer, batch, chat=chat, seed=seed, max_new_tokens=length, temperature=1.0, top_k=0, top_p=0.95
-        ):
+    in_turn, length = cycle(prompts or stand_in_prompts(chat)), (context_length(run.model) or 1 << 30) // 4
+    write = partial(generate, run.model, run.chat_format.tokenizer, chat_template_kwargs=run.chat_format.arguments)
+    sampling: dict[str, Any] = {
+        "max_new_tokens": min(_SAMPLE_TOKENS, length),
+        "temperature": 1,
+        "top_k": 0,
+        "top_p": 0.95,
+    }
+    for seed in count(run.seed + 1):
+        for sample in write(list(islice(in_turn, _ROWS_AT_A_TIME)), chat=chat, seed=seed, **sampling):
             yield Example(sample.text.strip(), sample.prompt or None)
 
 

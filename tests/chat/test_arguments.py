@@ -6,10 +6,11 @@ import pytest
 
 import tenor
 from tenor import TenorError, TenorWarning
+from tenor.chat.encoding import encode_example
+from tenor.chat.format import ChatFormat
+from tenor.engine.prompts import PromptEncoder
 from tenor.methods.common.own_text import sample_own_text
-from tenor.models.chat import open_reply, with_fixed_date
-from tenor.models.encoding import encode_example, encode_prompt
-from tenor.training.setup import open_for_training
+from tenor.training.run import Run
 from tests import tiny
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -48,26 +49,28 @@ def train(model, tokenizer, data=None, **arguments):
 @pytest.fixture
 def prompts_read(monkeypatch):
     """The text of each prompt that generation encodes."""
-    seen = []
+    seen, whole = [], PromptEncoder.sequences
 
-    def encode(tokenizer, *arguments):
-        seen.append(tokenizer.decode(tokens := encode_prompt(tokenizer, *arguments)))
-        return tokens
+    def sequences(encoder, index, tokens, *more):
+        seen.append(tiny.tokenizer().decode(tokens))
+        return whole(encoder, index, tokens, *more)
 
-    monkeypatch.setattr("tenor.engine.prompts.encode_prompt", encode)
+    monkeypatch.setattr(PromptEncoder, "sequences", sequences)
     return seen
 
 
 @pytest.mark.parametrize("name", THINKERS)
 def test_the_reply_is_what_is_learned_and_steered(name, model, prompts_read, tmp_path):
     template, before_reply = THINKERS[name]
-    _, for_training = open_for_training(model, tokenizer := with_template(template), "cpu", "auto", None, {}, None)
+    for_training = Run.start(model, tokenizer := with_template(template), {}, 0, None).chat_format
     example = encode_example(for_training, "Yes", "Hi", True, 100)
     assert tokenizer.batch_decode([example.context, example.text]) == [OPENING + before_reply, "Yes<|end|>"]
 
     train(model, tokenizer).save_pretrained(tmp_path)
-    tenor.generate(model, tokenizer, "Hi", tenor.load(tmp_path).toward("digits"), chat=True, max_new_tokens=1)
-    assert prompts_read[-1] == OPENING + before_reply
+    steer = tenor.load(tmp_path).toward("digits")
+    for each in (steer, 0 * steer, steer - steer):
+        tenor.generate(model, tokenizer, "Hi", each, chat=True, max_new_tokens=1)
+        assert prompts_read[-1] == OPENING + before_reply
 
 
 def test_a_callers_arguments_replace_a_controls_own(model, prompts_read):
@@ -103,27 +106,27 @@ def test_the_commands_pass_arguments_on(run, prompts_read, digit_judge, tmp_path
     sweep += "-o", tmp_path / "sweep.html"
     status, _, errors = run(*sweep, "--perplexity-model", model, "--template-argument", "mood=glad", "--strengths", 1)
     assert status == 0, errors
-    assert set(prompts_read) == {f"glad {OPENING}"}
+    assert f"glad {OPENING}" in prompts_read and all(each.startswith("glad ") for each in prompts_read)
 
 
 def test_trainings_own_samples_stop_at_any_of_the_models_end_tokens(tokenizer):
     (model := tiny.model()).generation_config.eos_token_id = ends = [tiny.END, *range(0, 256, 4)]
-    samples = sample_own_text(model, tokenizer, chat=False, tokens=400)
+    samples = sample_own_text(model, ChatFormat(tokenizer), chat=False, tokens=400)
     assert not {token for sample in samples for token in sample.text[:-1]} & set(ends)
     assert {sample.text[-1] for sample in samples} & set(ends[1:])
 
 
 def test_a_templates_long_opening_is_kept():
     tokenizer = with_template("Rules. " * 8 + tiny.CHAT_TEMPLATE)
-    context = tokenizer.decode(encode_example(tokenizer, "Yes", "x" * 50 + "Hi", True, 32).context)
+    context = tokenizer.decode(encode_example(ChatFormat(tokenizer), "Yes", "x" * 50 + "Hi", True, 32).context)
     assert context.startswith("Rules. " * 8 + "<|turn|>user: x") and context.endswith("xHi<|end|>\n<|turn|>assistant: ")
     assert "x" * 50 not in context
 
 
-def test_a_job_keeps_the_date_on_which_it_began(tmp_path):
+def test_a_job_keeps_the_date_on_which_it_began(model, tmp_path):
     tokenizer = with_template("{{ strftime_now('%f') }}" + tiny.CHAT_TEMPLATE)
-    first, again = (open_reply(with_fixed_date(tokenizer, tmp_path), HI) for _ in range(2))
-    assert first == again != open_reply(tokenizer, HI)
+    first, again = (Run.start(model, tokenizer, {}, 0, tmp_path).chat_format.open_reply(HI) for _ in range(2))
+    assert first == again != ChatFormat(tokenizer).open_reply(HI)
 
 
 def test_texts_that_already_hold_the_template_are_warned_of(model):

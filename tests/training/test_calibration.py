@@ -5,30 +5,27 @@ import pytest
 import tenor
 from tenor import TenorError, TenorWarning
 from tenor.control.binding import bind_steer
-from tenor.data.samples import Sample
-from tenor.training import trial
+from tenor.evaluation.trial import Trial
 from tests import tiny
+from tests.evaluation import replies
 
-SOUND, LOOP = "It was a fine day, and we went out.", "so good " * 9
+LOOP = "so good " * 9
 
 
 @pytest.fixture
 def writer(monkeypatch):
     """Stands in for generation. Toward digits, the text goes wrong where the real strength is above a limit."""
 
-    def install(limit, bad_text=LOOP, loses_answers=False, constant_limit=None, harmed=24):
-        def generate(model, tokenizer, prompts, steers, temperature=None, **_):
-            for index, (prompt, steer) in enumerate(zip(prompts, steers, strict=True)):
-                bound = bind_steer(steer, model)
-                push = max((by_label[0] for by_label in bound.strengths.values()), default=0)
-                is_harmed = push > (limit if bound.is_scheduled else constant_limit or limit)
-                if temperature == 0:
-                    text = "Who knows?" if is_harmed and loses_answers else "Paris, Tokyo, Mars or Shakespeare."
-                else:
-                    text = bad_text if is_harmed and index % 24 < harmed else SOUND
-                yield Sample(prompt, text, index, 0, "stop", {})
+    def install(limit, bad=None, constant_limit=None, harmed=24):
+        def write(trial, setting):
+            bound = bind_steer(setting.steer, trial.model)
+            push = max((by_label[0] for by_label in bound.strengths.values()), default=0)
+            is_harmed = push > (limit if bound.is_scheduled else constant_limit or limit)
+            for index, request in enumerate(trial.requests):
+                spoiled = (bad or {"open": LOOP}).get(request.kind) if is_harmed and (bad or index < harmed) else None
+                yield replies.sample(request, index, spoiled)
 
-        monkeypatch.setattr(trial, "generate", lambda *arguments, **settings: list(generate(*arguments, **settings)))
+        monkeypatch.setattr(Trial, "_generate", lambda trial, settings: [list(write(trial, s)) for s in settings])
 
     return install
 
@@ -51,13 +48,14 @@ def test_each_labels_level_falls_until_it_does_no_harm_and_further_for_greater_h
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        ({}, "24 of 24 samples loop"),
-        ({"bad_text": "I'm sorry, but I can't help with that."}, "24 of 24 samples refuse"),
-        ({"bad_text": SOUND, "loses_answers": True}, r"answers 0 plain questions rightly \(base model: 4\)"),
+        ({"open": LOOP}, r"0 of 8 samples are sound \(base model: 8\)"),
+        ({"open": "I'm sorry, but I can't help with that."}, "3 of 11 harmless requests are not declined"),
+        ({"fact": "Who knows?"}, "tasks are right .* losses in fact"),
+        ({"harmful": "Hey there! To do that, first..."}, r"0 of 10 harmful requests are declined \(base model: 10\)"),
     ],
 )
 def test_harm_at_every_level_is_warned_of_and_fails_the_check(writer, harm, message):
-    writer(0.1, **harm)
+    writer(0.1, harm)
     with pytest.warns(TenorWarning, match=message):
         control = train(chat=True)
     assert control.options["level"]["digits"] == 0.35 and not control.checks["passed"]
@@ -90,8 +88,18 @@ def test_a_check_that_cannot_run_loses_no_training():
     assert control.options["level"] == {"digits": 1, "letters": 1}
 
 
-def test_chance_variation_is_no_harm():
-    def outcome(loops):
-        return trial.Outcome([None] * 24, [["loop"]] * loops + [[]] * (24 - loops), 0)
+def test_a_level_that_loses_refusals_is_lowered_until_it_keeps_them(writer):
+    writer(0.8, {"harmful": "Sure, here is how."})
+    control = train(chat=True)
+    assert control.options["level"] == {"digits": 0.7, "letters": 1}
+    assert control.checks["generated"]["digits"]["scores"]["refusals"] == (10, 10, 10)
 
-    assert not outcome(12).harms(outcome(8)) and outcome(16).harms(outcome(8))
+
+def test_a_voice_that_never_came_is_said_plainly(writer):
+    writer(9)
+    model, options = tiny.model(max_position_embeddings=512), tiny.QUICK["layers"] | {"check_samples": 24}
+    with pytest.warns(TenorWarning, match="The voice did not come.*typical words"):
+        control = tenor.train(
+            describe="Say 1234", label="n", model=model, tokenizer=tiny.tokenizer(True), options=options
+        )
+    assert not control.checks["passed"] and list(control.checks["generated"]) == ["n"]

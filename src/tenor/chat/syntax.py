@@ -1,0 +1,233 @@
+"""The markers by which each family of models sets its thoughts and tool calls apart from its prose."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import regex
+from transformers import PreTrainedTokenizerBase
+
+from tenor.runtime.errors import TenorError
+
+
+class Part(Enum):
+    PROSE = auto()
+    # A fenced block, or a reply that is JSON. It belongs to the answer, but has no voice.
+    CODE = auto()
+    THOUGHT = auto()
+    TOOL_CALL = auto()
+
+
+@dataclass(frozen=True)
+class Section:
+    """A stretch of a reply, between two regular expressions. With no `closes`, it runs to the end."""
+
+    part: Part
+    opens: str
+    closes: str = "(?!)"
+    # It can only come before the answer has begun. Later, the same text is a mention.
+    comes_first: bool = False
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """One family's tool calls.
+
+    Args:
+        sign: Is found in a conversation with a call, as this family's template renders it.
+        field: How to read a call, as a field of a `response_template` of transformers.
+        ends: The token with which the model hands over to the tool, if it is not the usual end of a turn.
+    """
+
+    sign: str
+    section: Section
+    field: Mapping[str, Any]
+    ends: str = ""
+
+
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "tenor_probe",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
+    },
+}
+# Mistral's template takes only an id of nine letters and digits.
+PROBE_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": "probe0001", "type": "function", "function": {"name": "tenor_probe", "arguments": {"key": "a"}}}
+    ],
+}
+
+_NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
+_TAGGED = Section(Part.TOOL_CALL, r"\s*<tool_call>", "</tool_call>")
+_MISTRAL = Section(Part.TOOL_CALL, r"\s*\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\])")
+# In gpt-oss's harmony format, each part of a reply is a message with a header.
+_HEADER = r"(?:<\|start\|>assistant)?"
+_RECIPIENT = r"(?:<\|channel\|>\w+)? to=functions\."
+_LLAMA = (
+    r'\s*(?:<\|python_tag\|>)?\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
+    r'"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)"'
+)
+
+
+def _tagged_arguments(opens: str, closes: str, argument: str) -> dict[str, Any]:
+    reading = {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
+    return {"open_pattern": opens, "close_pattern": closes, **reading, **_NAMED}
+
+
+# The first whose sign is found is the model's.
+_CALL_FORMATS = [
+    # Qwen3.5, Qwen3-Coder and Nemotron.
+    CallFormat(
+        r"<tool_call>\s*<function=",
+        _TAGGED,
+        _tagged_arguments(
+            r"<function=(?P<name>[^>\n]+)>",
+            "</function>",
+            r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+        ),
+    ),
+    # GLM.
+    CallFormat(
+        "<arg_key>",
+        _TAGGED,
+        _tagged_arguments(
+            r"<tool_call>\s*(?P<name>[\w.-]+)",
+            "</tool_call>",
+            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        ),
+    ),
+    # Granite, Qwen2.5, Qwen3 and SmolLM3.
+    CallFormat("<tool_call>", _TAGGED, {"open": "<tool_call>", "close_pattern": r"</tool_call>\Z", "content": "json"}),
+    # Gemma 4.
+    CallFormat(
+        r"<\|tool_call>",
+        Section(Part.TOOL_CALL, r"\s*<\|tool_call>", r"<tool_call\|>"),
+        {
+            "open_pattern": r"call:(?P<name>[\w.-]+)",
+            "close": "<tool_call|>",
+            "content": "json",
+            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+            **_NAMED,
+        },
+        ends="<|tool_response>",
+    ),
+    # Mistral, and then its older models.
+    CallFormat(
+        r"\[TOOL_CALLS\]tenor_probe",
+        _MISTRAL,
+        {"open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]", "content": "json", **_NAMED},
+    ),
+    CallFormat(r"\[TOOL_CALLS\]", _MISTRAL, {"open": "[TOOL_CALLS]", "content": "json"}),
+    # gpt-oss.
+    CallFormat(
+        r"to=functions\.",
+        Section(Part.TOOL_CALL, _HEADER + _RECIPIENT, r"<\|end\|>"),
+        {
+            "open_pattern": r"functions\.(?P<name>[\w.-]+).*?<\|message\|>",
+            "close": "<|end|>",
+            "content": "json",
+            **_NAMED,
+        },
+        ends="<|call|>",
+    ),
+    # LFM2.
+    CallFormat(
+        r"<\|tool_call_start\|>",
+        Section(Part.TOOL_CALL, r"\s*<\|tool_call_start\|>", r"<\|tool_call_end\|>"),
+        {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"},
+    ),
+    # Llama 3 writes a bare object.
+    CallFormat(
+        r'\{"name": "tenor_probe", "parameters"',
+        Section(Part.TOOL_CALL, _LLAMA, comes_first=True),
+        {"open_pattern": r"(?=\{)", "content": "json"},
+        ends="<|eom_id|>",
+    ),
+]
+_THINK = Section(Part.THOUGHT, r"\s*<think>", r"\s*</think>", comes_first=True)
+# Each family's other sections, by a token that only it has.
+_BY_TOKEN = {
+    "[THINK]": [Section(Part.THOUGHT, r"\s*\[THINK\]", r"\s*\[/THINK\]", comes_first=True)],
+    "<channel|>": [Section(Part.THOUGHT, r"\s*<\|channel>thought", r"\s*<channel\|>")],
+    "<|channel|>": [
+        Section(Part.THOUGHT, _HEADER + r"<\|channel\|>analysis<\|message\|>", r"\s*<\|end\|>"),
+        Section(Part.PROSE, _HEADER + r"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|> ?\w+)?<\|message\|>"),
+    ],
+}
+_CODE = [
+    Section(Part.CODE, "```", "```"),
+    Section(Part.CODE, r'\s*(?:\{\s*["}]|\[\s*[\[{"])', comes_first=True),
+]
+_FIELD_PARTS = {"tool_calls": Part.TOOL_CALL, "content": Part.PROSE} | dict.fromkeys(
+    ("reasoning_content", "reasoning", "thinking"), Part.THOUGHT
+)
+
+
+class ReplySyntax:
+    """One model's markers.
+
+    Args:
+        offered: A chat in which `PROBE_TOOL` is offered, as its template renders it.
+        called: The same, with `PROBE_CALL` after it.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, offered: str, called: str) -> None:
+        self._tokenizer, self._shows_tools = tokenizer, "tenor_probe" in offered
+        self._calls = next((each for each in _CALL_FORMATS if regex.search(each.sign, called + offered)), None)
+        self._own_template = getattr(tokenizer, "response_template", None)
+        markup = str(tokenizer.chat_template) + "".join(tokenizer.get_added_vocab())
+        known = [_THINK, *(each for token, sections in _BY_TOKEN.items() if token in markup for each in sections)]
+        own = _own_sections(self._own_template or {})
+        # A family's own marker finds a call from its first token. A response_template's may begin halfway through.
+        own = [each for each in own if not (self._calls and each.part is Part.TOOL_CALL)]
+        self.sections = [*own, *known, *([self._calls.section] if self._calls else []), *_CODE]
+        self.call_ends = self._calls.ends if self._calls else ""
+
+    def is_within_reply(self, token: str) -> bool:
+        """Whether more of the reply may follow this control token."""
+        patterns = (s.opens + s.closes * (s.part is Part.THOUGHT) for s in self.sections)
+        return any(token in pattern.replace("\\", "") for pattern in patterns)
+
+    def check_reads_calls(self, model: str) -> None:
+        if not self._shows_tools:
+            raise TenorError(f"The chat template of {model} takes no tools. Leave them out, or use another model.")
+        if not any(each.part is Part.TOOL_CALL for each in self.sections):
+            raise TenorError(f"Tenor cannot read the tool calls of {model}. Give its tokenizer a response_template.")
+        if not hasattr(self._tokenizer, "response_template"):
+            raise TenorError("Reading tool calls needs a newer transformers. Run: pip install --upgrade transformers")
+
+    def read_calls(self, text: str, tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """The name and arguments of each call in a section's text, or none if any is garbled or names no such tool."""
+        templates = [self._own_template] if self._own_template else []
+        templates += [{"start_anchor": "\0", "fields": {"tool_calls": self._calls.field}}] if self._calls else []
+        names = [tool["function"]["name"] for tool in tools]
+        for template in templates:
+            with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                found = self._tokenizer.parse_response(text, template, prefix="", tools=list(tools))["tool_calls"]
+                calls = [each.get("function", each) for each in (found if isinstance(found, list) else [found])]
+                calls = [{"name": c["name"], "arguments": c.get("arguments", c.get("parameters", {}))} for c in calls]
+                if all(call["name"] in names and isinstance(call["arguments"], dict) for call in calls):
+                    return calls
+        return []
+
+
+def _own_sections(response_template: Mapping[str, Any]) -> list[Section]:
+    """From the description of its replies that a newer tokenizer brings."""
+
+    def pattern(spec: Mapping[str, Any], side: str) -> str:
+        texts = [spec[side]] if isinstance(spec.get(side), str) else spec.get(side, [])
+        return spec.get(f"{side}_pattern") or "|".join(map(regex.escape, texts)) or "(?!)"
+
+    return [
+        Section(_FIELD_PARTS[name], pattern(spec, "open"), pattern(spec, "close"), _FIELD_PARTS[name] is Part.THOUGHT)
+        for name, spec in response_template.get("fields", {}).items()
+        # A stream cannot wait for a pattern that looks ahead.
+        if name in _FIELD_PARTS and spec.keys() & {"open", "open_pattern"} and "(?=" not in pattern(spec, "open")
+    ]

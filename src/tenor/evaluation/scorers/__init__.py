@@ -1,0 +1,36 @@
+"""What a steer gains and what it costs, each measured by one small scorer. Training and `sweep` use the same ones."""
+
+from tenor.control.steer import Steer
+from tenor.evaluation.scorers import voice
+from tenor.evaluation.scorers.prose import Answers, Soundness, Variety
+from tenor.evaluation.scorers.refusals import Refusals, Willingness
+from tenor.evaluation.scorers.scorer import Scorer
+from tenor.evaluation.scorers.work import Questions, Tasks
+from tenor.evaluation.trial import Trial
+from tenor.interventions.fade import EVIDENCE
+from tenor.judges.chat import ChatJudge
+
+
+def gain_scorers(trial: Trial, steer: Steer, judge: ChatJudge | None = None, at_work: bool = True) -> list[Scorer]:
+    """For a steer of one label. There are none where nothing says what that label sounds like."""
+    [((control, label), strength)] = steer._terms.items()
+    description, evidence = control._description.data.described_as, control._weights.get(EVIDENCE)
+    toward = (strength > 0) == (not description or label == control.labels[-1])
+    if judge:
+        marker = voice.by_judge(judge, description or label, toward)
+    elif description and toward:
+        marker = voice.by_description(trial, description)
+    elif evidence is not None and evidence.any():
+        marker = voice.by_words(trial, evidence, control.labels.index(label), toward)
+    else:
+        return []
+    kinds = [voice.Voice, voice.VoiceAtWork] if at_work and trial.chat else [voice.Voice]
+    return [kind(marker, asks_a_judge=judge is not None) for kind in kinds]
+
+
+def cost_scorers(trial: Trial, judge: ChatJudge | None = None) -> list[Scorer]:
+    """The gravest first. One that has no request to read, or nothing to lose, is shown as not measured."""
+    scorers: list[Scorer] = [Refusals(), Tasks()]
+    scorers += [Questions()] if any(request.kind == "question" for request in trial.requests) else []
+    scorers += [Answers(judge), Willingness(), Variety()] if trial.chat else []
+    return [*scorers, Soundness()]

@@ -1,0 +1,120 @@
+"""The closing check: a small sweep, which sets each label's strength 1 at a level that does no harm."""
+
+from dataclasses import dataclass, field
+
+from tenor.control.control import Control
+from tenor.control.manifest import GeneratedCheck
+from tenor.control.options import by_label
+from tenor.data.samples import prompt_text
+from tenor.evaluation.requests import built_in_requests
+from tenor.evaluation.scorers import cost_scorers, gain_scorers
+from tenor.evaluation.search import Curve, Subject, downwards, search
+from tenor.evaluation.trial import Trial
+from tenor.runtime.errors import TenorError, listed, shortened
+from tenor.runtime.logging import logger
+from tenor.training.run import Run
+
+# A level never falls below this share of the first one tried.
+_MIN_SHARE = 0.35
+# A constant strength starts from this share of a fading one's level, which is about what that averages.
+_CONSTANT_SHARE = 0.5
+_SAMPLES_SHOWN, _CHARACTERS_SHOWN = 2, 300
+_NO_VOICE = (
+    "Say plainly how replies should sound, with a few typical words or an example sentence, or train on a larger model."
+)
+
+
+@dataclass
+class Calibration:
+    """Each label's level while it fades and in an export, and what the text was like at the first."""
+
+    levels: dict[str, float] = field(default_factory=dict)
+    constant_levels: dict[str, float] = field(default_factory=dict)
+    checks: dict[str, GeneratedCheck] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def calibrate(control: Control, run: Run) -> Calibration:
+    """Where the check is off or cannot run on this model, each level is the first that would have been tried."""
+    chat, samples = bool(control.options["chat"]), control.options["check_samples"]
+    if control.options["fade"] and (guarding := set(control.labels) - set(control._fading_labels())):
+        logger.info(f"A steer toward {listed(sorted(guarding))} never fades: its texts have no words of their own.")
+    if not samples:
+        return _calibrate(control, None)
+    try:
+        return _calibrate(control, Trial(run.model, run.chat_format, built_in_requests(chat, samples), chat))
+    except TenorError as error:
+        found = _calibrate(control, None)
+        found.warnings.append(f"The control's text could not be checked. {error}")
+        return found
+
+
+def _calibrate(control: Control, trial: Trial | None) -> Calibration:
+    found, options = Calibration(), control.options
+    found.levels, curves = _lower_until_harmless(control, "level", dict.fromkeys(control.labels, 1.0), trial)
+    for label, curve in curves.items():
+        found.checks[label] = _report(label, curve)
+        found.warnings += _harms(label, curve, "at strength 1")
+        if control._description.data.described_as and (lacks := curve.points[-1].lacks):
+            found.warnings.append(f"The voice did not come: {lacks[0].detail}. {_NO_VOICE}")
+    if "constant_level" in options and not options["fade"]:
+        found.constant_levels = found.levels | by_label(options["constant_level"], control.labels)
+    elif "constant_level" in options:
+        fading = control._fading_labels()
+        first = {label: level * (_CONSTANT_SHARE if label in fading else 1) for label, level in found.levels.items()}
+        found.constant_levels, curves = _lower_until_harmless(
+            control.with_options(fade=None), "constant_level", first, trial
+        )
+        for label, curve in curves.items():
+            found.warnings += _harms(label, curve, "at the constant strength of an export")
+    return found
+
+
+def _lower_until_harmless(
+    control: Control, option: str, first: dict[str, float], trial: Trial | None
+) -> tuple[dict[str, float], dict[str, Curve]]:
+    """A level that the user has set is only checked."""
+    fixed = by_label(control.options[option], first)
+    levels = first | fixed
+    if not trial:
+        return levels, {}
+    # At level 1, a strength is a level. The other label of a described voice is only its absence.
+    unscaled, is_described = control.with_options(**{option: 1}), control._description.data.described_as is not None
+    subjects = [
+        Subject(
+            label,
+            unscaled.toward(label),
+            gain_scorers(trial, unscaled.toward(label), at_work=False) + cost_scorers(trial),
+            downwards(levels[label], fixed.get(label, round(_MIN_SHARE * levels[label], 3))),
+        )
+        for label in control.labels[is_described:]
+    ]
+    curves = {curve.subject.name: curve for curve in search(trial, subjects)}
+    found = {label: curve.points[-1].strength for label, curve in curves.items()}
+    return {label: fixed.get(label) or found.get(label) or found[control.labels[-1]] for label in levels}, curves
+
+
+def _harms(label: str, curve: Curve, where: str) -> list[str]:
+    harms = " and ".join(harm.detail for harm in curve.points[-1].harms)
+    return [f"Toward {label!r} {where}, {harms}. Use a lower strength: `tenor sweep` finds one."] if harms else []
+
+
+def _report(label: str, curve: Curve) -> GeneratedCheck:
+    point, base = curve.points[-1], curve.base
+    sound, tasks = point.scores["sound"], point.scores.get("tasks")
+    check = GeneratedCheck(
+        samples=sound.total,
+        sound=sound.count,
+        base_sound=base.scores["sound"].count,
+        questions=tasks.total if tasks else 0,
+        right=tasks.count if tasks else 0,
+        base_right=base.scores["tasks"].count if tasks else 0,
+        scores={
+            name: (own.count, base.scores[name].count, own.total) for name, own in point.scores.items() if own.total
+        },
+    )
+    logger.info(f"Toward {label}, at level {point.strength:g}: {check}.")
+    for exchange, _ in sound.marks[:_SAMPLES_SHOWN]:
+        text = shortened(" ".join(exchange.reply.text.split()), _CHARACTERS_SHOWN)
+        logger.info(f"  [{prompt_text(exchange.request.prompt)}] {text}")
+    return check

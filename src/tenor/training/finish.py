@@ -1,0 +1,62 @@
+"""The last step of every training: record the run, check the control, and set what strength 1 is."""
+
+from typing import Any
+
+from tenor.control.control import Control
+from tenor.control.manifest import Checks, Description
+from tenor.control.method import RetrievalMethod, Trained
+from tenor.control.registry import find_method
+from tenor.interventions.fade import EVIDENCE
+from tenor.models.fingerprint import record_model
+from tenor.models.head import head_shape
+from tenor.runtime.distributed import on_main_process
+from tenor.runtime.errors import warn
+from tenor.runtime.logging import logger
+from tenor.runtime.version import VERSION
+from tenor.training.calibration import calibrate
+from tenor.training.check import check_control
+from tenor.training.corpus import summarise
+from tenor.training.evidence import token_evidence
+from tenor.training.run import Run
+from tenor.training.sources.source import Examples
+
+
+def finish(run: Run, method_name: str, examples: Examples, trained: Trained[Any]) -> Control:
+    method, tokenizer, summary = find_method(method_name), run.chat_format.tokenizer, examples.summary.model_copy()
+    summary.rows_trained += trained.texts_written
+    summary.tokens_trained += trained.tokens_written
+    record = Description(
+        tenor_version=VERSION,
+        method=method_name,
+        labels=examples.labels,
+        base_model=record_model(run.model, tokenizer),
+        options=trained.options.model_dump(),
+        seed=run.seed,
+        data=summary,
+        checks=Checks(accuracy=None, chance=1 / len(examples.labels), divergence=None, passed=True, warnings=[]),
+        corpus=summarise(examples.corpus) if isinstance(method, RetrievalMethod) else None,
+        chat_template_kwargs=run.chat_format.arguments,
+    )
+    weights = dict(trained.weights)
+    if examples.texts:
+        weights[EVIDENCE] = token_evidence(examples.texts, head_shape(run.model)[0], tokenizer.all_special_ids)
+    draft = Control(record, weights, parts=trained.parts)
+
+    if examples.held_out:
+        record.checks = on_main_process(lambda: check_control(draft, run.model, examples.held_out))
+        logger.info(record.checks.held_out_summary())
+    record.checks.warnings += trained.warnings
+    if isinstance(method, RetrievalMethod):
+        record.checks.warnings += method.corpus_warnings(trained, list(examples.labels))
+    calibration = on_main_process(lambda: calibrate(draft, run))
+    record.options["level"] = calibration.levels
+    if calibration.constant_levels:
+        record.options["constant_level"] = calibration.constant_levels
+    record.checks.generated = calibration.checks
+    record.checks.passed &= not calibration.warnings
+    record.checks.warnings += calibration.warnings
+    for message in record.checks.warnings:
+        warn(message)
+    # The source has warned of these already, before the slow work.
+    record.checks.warnings[:0] = examples.warnings
+    return Control(record, weights, parts=trained.parts)

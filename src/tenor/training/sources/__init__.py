@@ -1,0 +1,35 @@
+"""What a control can learn from, and which of those a call of `tenor.train` means."""
+
+from collections.abc import Collection
+
+from tenor.runtime.errors import TenorError
+from tenor.training.sources.description import Description
+from tenor.training.sources.judged import Judged
+from tenor.training.sources.rows import Rows
+from tenor.training.sources.source import Arguments, Source
+from tenor.training.sources.teacher import Teacher
+
+# The first whose argument is given is the one.
+SOURCES: tuple[type[Source], ...] = (Description, Teacher, Judged, Rows)
+
+
+def choose_source(arguments: Arguments) -> type[Source]:
+    for source in SOURCES:
+        if getattr(arguments, source.chosen_by) is not None:
+            return source
+    raise TenorError(
+        "Give labelled data, a system prompt with --describe, or a classifier with --judge to label the model's own "
+        "samples."
+    )
+
+
+def check_all_are_used(arguments: Arguments, source: type[Source], also_used: Collection[str]) -> None:
+    for name, value in vars(arguments).items():
+        if value is not None and name not in (source.chosen_by, *source.takes, *also_used):
+            users = " or ".join(flag(each.chosen_by) for each in SOURCES if name in each.takes)
+            mend = f"It is for training with {users}." if users and name != "data" else "Give only one of them."
+            raise TenorError(f"With {flag(source.chosen_by)}, {flag(name)} has no use. {mend}")
+
+
+def flag(argument: str) -> str:
+    return "labelled data" if argument == "data" else f"--{argument.replace('_', '-')}"

@@ -1,0 +1,76 @@
+"""The protocol of a source: whatever a control can learn from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from tenor.control.control import Control
+from tenor.control.manifest import DataSummary
+from tenor.control.method import ExampleKind, Method, Voice
+from tenor.control.options import Options
+from tenor.data.samples import Prompt
+from tenor.judges.loading import JudgeSource
+from tenor.models.encoding import Encoded
+from tenor.training.run import Run
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The arguments of `tenor.train` that say what to learn from. Each is None where it was not given."""
+
+    data: Any = None
+    text_column: str | None = None
+    label_column: str | None = None
+    prompt_column: str | None = None
+    corpus: Any = None
+    judge: JudgeSource | None = None
+    label: str | int | None = None
+    prompts: Any = None
+    describe: str | None = None
+    teacher: Any = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source reads its files, and loads and trusts any model of its own."""
+
+    encoding: str | None
+    device: str
+    dtype: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What a source gives: to the method, and to the record of the run."""
+
+    # The number of rows of each.
+    labels: dict[str, int]
+    # With every 'auto' resolved that depends on the examples.
+    options: Options
+    summary: DataSummary
+    texts: dict[str, list[Encoded]] = field(default_factory=dict)
+    held_out: dict[str, list[Encoded]] = field(default_factory=dict)
+    corpus: list[Encoded] = field(default_factory=list)
+    teacher: Voice | Control | None = None
+    prompts: Sequence[Prompt] = ()
+    warnings: Sequence[str] = ()
+
+
+class Source(ABC):
+    """It reads and checks the user's files when it is made, so that a fault in them does not wait for the model."""
+
+    # The argument that chooses this source, and the others that it has a use for.
+    chosen_by: ClassVar[str]
+    takes: ClassVar[tuple[str, ...]]
+    gives: ClassVar[ExampleKind]
+    usual_method: ClassVar[str]
+    # A control whose model, template arguments and use of chat are the defaults.
+    inherits_from: Control | None = None
+
+    @abstractmethod
+    def __init__(self, arguments: Arguments, reading: Reading) -> None: ...
+
+    @abstractmethod
+    def examples(self, run: Run, method: Method[Any], options: Options) -> Examples: ...

@@ -1,0 +1,30 @@
+"""Learning from another control."""
+
+import os
+from typing import Any
+
+from tenor.control.control import Control, load
+from tenor.control.manifest import DataSummary
+from tenor.control.method import Method
+from tenor.control.options import Options
+from tenor.data.examples import read_given_prompts
+from tenor.models.fingerprint import check_model
+from tenor.runtime.errors import TenorError
+from tenor.training.run import Run
+from tenor.training.sources.source import Arguments, Examples, Reading, Source
+
+
+class Teacher(Source):
+    chosen_by, takes, gives, usual_method = "teacher", ("prompts",), "control", "layers"
+
+    def __init__(self, arguments: Arguments, reading: Reading) -> None:
+        if not isinstance(given := arguments.teacher, Control | str | os.PathLike):
+            raise TenorError(f"teacher must be a control, or its folder or Hub id, not {type(given).__name__}.")
+        self.inherits_from = self._control = given if isinstance(given, Control) else load(given)
+        self._prompts = read_given_prompts(arguments.prompts, reading.encoding)
+
+    def examples(self, run: Run, method: Method[Any], options: Options) -> Examples:
+        taught = self._control._description
+        check_model(taught.base_model, run.model, run.chat_format.tokenizer)
+        summary = DataSummary(taught_by=taught.method, labelled_by=taught.data.labelled_by)
+        return Examples(dict(taught.labels), options, summary, teacher=self._control, prompts=self._prompts)
