@@ -1,7 +1,6 @@
 """Replies as their parts. Each family's template writes a reply, and the parser must give it back."""
 
 from functools import cache
-from os.path import commonprefix
 
 import pytest
 from hypothesis import given
@@ -41,7 +40,7 @@ def written(family, thinks=False, **message):
     whole = chat_format.encode(
         chat_format.render([*HI, {"role": "assistant", "content": ""} | message], open_turn=False)
     )
-    reply = whole[len(commonprefix([prompt, whole])) :]
+    reply = whole[next((n for n, token in enumerate(prompt) if whole[n] != token), len(prompt)) :]
     end = next((place for place, token in enumerate(reply) if token in chat_format.turn_ends), None)
     return prompt, reply[:end]
 

@@ -23,13 +23,13 @@ def named(control, name):
 
 
 @contextmanager
-def running(model=None, controls=None, chat=True, key=None, hosts=(), origins=(), tokenizer=None, **limits):
+def running(model=None, controls=None, chat=True, key=None, hosts=(), origins=(), tokenizer=None, port=0, **limits):
     if model is None:
         model, controls = tiny.trained()[0], [named(tiny.trained()[1], "kind")]
     served = ServedModel(model, tokenizer or tiny.tokenizer(chat), controls)
     app = build_app(served, Limits(**limits), Access.parse("127.0.0.1", key, False, hosts, origins, OWNER_KEY))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
-    with listening_socket("127.0.0.1", 0) as socket:
+    with listening_socket("127.0.0.1", port) as socket:
         port = socket.getsockname()[1]
         (thread := threading.Thread(target=server.run, args=([socket],))).start()
         url = f"http://127.0.0.1:{port}"

@@ -109,8 +109,7 @@ def test_a_bias_reaches_a_token_outside_the_guard(server, model, tokenizer):
     assert found == tokenizer.decode([unlikeliest])
 
 
-def test_optional_tools_and_nested_nulls_change_nothing(server):
-    tools = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
+def test_nested_nulls_change_nothing(server):
     nulls = {
         "messages": [HI[0] | {"name": None, "tool_calls": None}],
         "stream_options": {"include_usage": None},
@@ -118,7 +117,7 @@ def test_optional_tools_and_nested_nulls_change_nothing(server):
         "steer": {"digits": None},
         "stop": [None],
     }
-    assert chat(server, tools=tools) == chat(server, tools=tools, tool_choice="auto", **nulls) == chat(server)
+    assert chat(server, tool_choice="auto", **nulls) == chat(server)
     called = {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": {"name": "search"}}]}
     assert chat(server, messages=[*HI, called, {"role": "tool", "content": "Rain", "tool_call_id": "1"}])["message"]
 

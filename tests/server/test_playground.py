@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests import tiny
 from tests.server.calls import call, wait_for_load
-from tests.server.conftest import named
+from tests.server.conftest import named, running
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "<img src=x onerror=alert(1)> it's"
@@ -179,6 +179,31 @@ def test_a_guest_can_steer_and_the_owners_address_then_shows_the_description(pag
     expect(page.locator("#guest")).to_be_hidden()
     generate(page)
     assert "System prompt" in titles(page) and "owner" not in page.url
+
+
+def test_a_thought_is_folded_above_its_answer(page, serve):
+    begin(page, serve())
+    deltas = [{"reasoning": MARKUP, "content": ""}, {"content": "Yes"}]
+    events = [json.dumps({"choices": [{"delta": each, "finish_reason": "stop"}]}) for each in deltas] + ["[DONE]"]
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body="".join(f"data: {e}\n\n" for e in events)))
+    generate(page, "Hi")
+    expect(thought := page.locator(".thought p")).to_be_hidden()
+    page.get_by_text("Thought").click()
+    expect(thought).to_be_visible()
+    assert (thought.text_content(), texts(page)) == (MARKUP, ["Yes"])
+
+
+def test_an_open_page_drops_the_replies_of_a_server_that_has_restarted(page):
+    model, control = tiny.trained()
+    with running(model, [named(control, "kind")], chat=False) as server:
+        begin(page, server)
+        generate(page, "ab", digits=1)
+        before = texts(page)
+    with running(model, [named(control.with_options(level=0.01, guard=None), "kind")], chat=False, port=server.port):
+        expect(page.get_by_role("status")).to_contain_text("restarted")
+        assert not texts(page)
+        generate(page)
+        assert texts(page)[0] == before[0] and texts(page)[1] != before[1]
 
 
 def test_each_fault_is_named_and_loses_nothing(page, serve):

@@ -1,6 +1,7 @@
 """New tokens as text: all at once, or in pieces that are safe to send."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 
 from transformers import PreTrainedTokenizerBase
 
@@ -57,6 +58,11 @@ class Detokenizer:
             self._context = self._pending if text else self._context + self._pending
             self._pending, self._given = [], 0
         return new
+
+
+def token_offsets(detokenizer: Detokenizer, tokens: Iterable[int], start: int = 0) -> list[int]:
+    """Where each token begins in the text, and then where the text ends. The pieces of a character share its place."""
+    return list(accumulate((len(detokenizer.add([token])) for token in tokens), initial=start))
 
 
 class StopStrings:

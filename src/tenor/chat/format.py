@@ -56,6 +56,16 @@ class ChatFormat:
                 found = switched if switched.open_reply(_HELLO) != found.open_reply(_HELLO) else found
         return found
 
+    def thinks(self) -> bool:
+        """Whether the model is left to think before it answers, under these arguments."""
+        off = self.with_arguments(dict.fromkeys(THINKING_SWITCHES, False))
+        return self.open_reply(_HELLO) != off.open_reply(_HELLO)
+
+    def opening_of_thought(self) -> str:
+        """What opens a thought after the prompt. That is nothing where the template has opened one."""
+        opening = self.syntax.opening_of_thought
+        return "" if self.open_reply(_HELLO).rstrip().endswith(opening.strip()) else opening
+
     @property
     def control_tokens(self) -> ControlTokens:
         return self._learned.control_tokens

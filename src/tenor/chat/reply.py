@@ -1,11 +1,12 @@
 """Following a reply through its thought, prose and tool calls, whole or a token at a time."""
 
+import json
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import regex
 
@@ -32,6 +33,21 @@ class ReplyParts:
         return any(vars(self).values())
 
 
+@dataclass(frozen=True)
+class Expected:
+    """What the caller has asked of a reply."""
+
+    # Under a grammar, the whole answer is JSON, or a call that is written as JSON.
+    answer: Literal["any", "json", "call"] = "any"
+    # Whether a call's arguments will do.
+    accepts: Callable[[Mapping[str, Any]], bool] = lambda call: True
+    # The reply ends with its first call.
+    one_call: bool = False
+
+
+ANY_REPLY = Expected()
+
+
 class ReplyParser:
     """One for each sequence.
 
@@ -41,10 +57,16 @@ class ReplyParser:
     """
 
     def __init__(
-        self, chat_format: ChatFormat, prompt: Sequence[int], is_chat: bool, stops: Sequence[str] = ()
+        self,
+        chat_format: ChatFormat,
+        prompt: Sequence[int],
+        is_chat: bool,
+        stops: Sequence[str] = (),
+        expected: Expected = ANY_REPLY,
     ) -> None:
         self._format, self._stops = chat_format, StopStrings(stops)
-        self._sections = _sections_of(chat_format) if is_chat else []
+        self._expected = expected
+        self._sections = _sections_of(chat_format, expected) if is_chat else []
         # Special tokens may be markers or part of a stop string. They are read as text, and never given out.
         self._spelled = chat_format.control_tokens.special if is_chat or stops else {}
         self._in_stops = (
@@ -68,7 +90,11 @@ class ReplyParser:
 
     @property
     def has_stopped(self) -> bool:
-        return self._stops.has_stopped
+        return self._stops.has_stopped or (self._expected.one_call and self.has_called)
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._section is not None and self._section.part is Part.THOUGHT
 
     @property
     def is_in_prose(self) -> bool:
@@ -152,10 +178,16 @@ class ReplyParser:
     def _end_call(self, is_whole: bool) -> None:
         if not (text := self._call.strip()) or self.has_stopped:
             return
-        calls, self._call = self._format.syntax.read_calls(text, self._format.tools) if is_whole else [], ""
+        calls, self._call = self._calls_in(text) if is_whole else [], ""
         self.has_called |= bool(calls)
         self._parts.tool_calls += [{"id": _call_id(), "type": "function", "function": call} for call in calls]
         self._parts.invalid_tool_calls += [] if calls else [text]
+
+    def _calls_in(self, text: str) -> list[dict[str, Any]]:
+        if self._expected.answer == "call":
+            return [json.loads(text)]
+        calls = self._format.syntax.read_calls(text, self._format.tools)[: 1 if self._expected.one_call else None]
+        return calls if all(map(self._expected.accepts, calls)) else []
 
     def _left_open(self, prompt: Sequence[int]) -> Section | None:
         """Some templates open the thought themselves."""
@@ -178,8 +210,12 @@ def parse_reply(
     return parser.take(finish_reason)
 
 
-def _sections_of(chat_format: ChatFormat) -> list[Section]:
+def _sections_of(chat_format: ChatFormat, expected: Expected) -> list[Section]:
     """With no tools on offer, a call stays in the text: the caller may have described tools in a prompt."""
+    if expected.answer != "any":
+        kept = (Part.THOUGHT, Part.TOOL_CALL) if expected.answer == "json" and chat_format.tools else (Part.THOUGHT,)
+        whole = Section(Part.CODE if expected.answer == "json" else Part.TOOL_CALL, r"\s*(?=\S)", comes_first=True)
+        return [*(each for each in chat_format.syntax.sections if each.part in kept), whole]
     return [
         replace(each, part=Part.CODE, opens=each.opens.removeprefix(r"\s*"))
         if each.part is Part.TOOL_CALL and not chat_format.tools

@@ -29,6 +29,8 @@ class Section:
     closes: str = "(?!)"
     # It can only come before the answer has begun. Later, the same text is a mention.
     comes_first: bool = False
+    # For a thought, the text that opens one.
+    opening: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,14 @@ class CallFormat:
         sign: Is found in a conversation with a call, as this family's template renders it.
         field: How to read a call, as a field of a `response_template` of transformers.
         ends: The token with which the model hands over to the tool, if it is not the usual end of a turn.
+        before_json: If a call is a JSON object of a name and arguments, what the model writes before that.
     """
 
     sign: str
     section: Section
     field: Mapping[str, Any]
     ends: str = ""
+    before_json: str = ""
 
 
 PROBE_TOOL = {
@@ -104,7 +108,12 @@ _CALL_FORMATS = [
         ),
     ),
     # Granite, Qwen2.5, Qwen3 and SmolLM3.
-    CallFormat("<tool_call>", _TAGGED, {"open": "<tool_call>", "close_pattern": r"</tool_call>\Z", "content": "json"}),
+    CallFormat(
+        "<tool_call>",
+        _TAGGED,
+        {"open": "<tool_call>", "close_pattern": r"</tool_call>\Z", "content": "json"},
+        before_json="<tool_call>\n",
+    ),
     # Gemma 4.
     CallFormat(
         r"<\|tool_call>",
@@ -151,13 +160,18 @@ _CALL_FORMATS = [
         ends="<|eom_id|>",
     ),
 ]
-_THINK = Section(Part.THOUGHT, r"\s*<think>", r"\s*</think>", comes_first=True)
+_THINK = Section(Part.THOUGHT, r"\s*<think>", r"\s*</think>", comes_first=True, opening="<think>\n")
 # Each family's other sections, by a token that only it has.
 _BY_TOKEN = {
-    "[THINK]": [Section(Part.THOUGHT, r"\s*\[THINK\]", r"\s*\[/THINK\]", comes_first=True)],
-    "<channel|>": [Section(Part.THOUGHT, r"\s*<\|channel>thought", r"\s*<channel\|>")],
+    "[THINK]": [Section(Part.THOUGHT, r"\s*\[THINK\]", r"\s*\[/THINK\]", comes_first=True, opening="[THINK]")],
+    "<channel|>": [Section(Part.THOUGHT, r"\s*<\|channel>thought", r"\s*<channel\|>", opening="<|channel>thought\n")],
     "<|channel|>": [
-        Section(Part.THOUGHT, _HEADER + r"<\|channel\|>analysis<\|message\|>", r"\s*<\|end\|>"),
+        Section(
+            Part.THOUGHT,
+            _HEADER + r"<\|channel\|>analysis<\|message\|>",
+            r"\s*<\|end\|>",
+            opening="<|channel|>analysis<|message|>",
+        ),
         Section(Part.PROSE, _HEADER + r"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|> ?\w+)?<\|message\|>"),
     ],
 }
@@ -188,7 +202,13 @@ class ReplySyntax:
         # A family's own marker finds a call from its first token. A response_template's may begin halfway through.
         own = [each for each in own if not (self._calls and each.part is Part.TOOL_CALL)]
         self.sections = [*own, *known, *([self._calls.section] if self._calls else []), *_CODE]
-        self.call_ends = self._calls.ends if self._calls else ""
+        self.call_ends, self.before_json_call = (self._calls.ends, self._calls.before_json) if self._calls else ("", "")
+        self.opening_of_thought = [each.opening for each in known if each.opening][-1]
+
+    def call_token(self, control_tokens: Mapping[int, str]) -> int | None:
+        """The one token that opens a call, in the families that have one."""
+        markers = [each.opens for each in self.sections if each.part is Part.TOOL_CALL]
+        return next((n for n, text in control_tokens.items() if any(regex.fullmatch(m, text) for m in markers)), None)
 
     def is_within_reply(self, token: str) -> bool:
         """Whether more of the reply may follow this control token."""

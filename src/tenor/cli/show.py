@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tenor.data.samples import Prompt, Sample
+from tenor.data.samples import Sample
 from tenor.runtime.logging import printable
 
 _WIDTH_IN_A_FILE = 120
@@ -38,7 +38,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *,
 
 
 def show_samples(samples: Sequence[Sample], chat: bool) -> None:
-    texts = (printable(_lead(sample.prompt, chat) + sample.text) for sample in samples)
+    texts = (printable(_lead(sample, chat) + sample.text) for sample in samples)
     print("\n\n".join(texts))
 
 
@@ -46,7 +46,7 @@ def show_side_by_side(columns: Sequence[Sequence[Sample]], chat: bool, prompted:
     """One column for each steer, whose samples continue the same prompts. Any `prompted` ones come second."""
 
     def cell(sample: Sample) -> Text:
-        return Text.assemble((printable(_lead(sample.prompt, chat)), "dim"), printable(sample.text.rstrip()))
+        return Text.assemble((printable(_lead(sample, chat)), "dim"), printable(sample.text.rstrip()))
 
     titles, columns = [steer_title(column[0].steer) for column in columns], list(columns)
     if prompted:
@@ -64,7 +64,9 @@ def steer_title(strengths: dict[str, float]) -> str:
     return "Steered " + ", ".join(parts) if parts else "Base model"
 
 
-def _lead(prompt: Prompt, chat: bool) -> str:
-    if isinstance(prompt, str):
-        return f"> {prompt}\n" if chat else prompt
-    return f"> {prompt[-1]['content']}\n"
+def _lead(sample: Sample, chat: bool) -> str:
+    """What comes before the answer: the prompt, and any thought."""
+    if isinstance(sample.prompt, str) and not chat:
+        return sample.prompt
+    request = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
+    return f"> {request}\n" + f"(Thought: {sample.reasoning})\n" * bool(sample.reasoning)

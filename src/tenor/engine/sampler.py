@@ -1,6 +1,6 @@
 """From the model's output to each sequence's next token.
 
-In order: head shift, head, logits shift, bans, bias, guard, penalties, draw, revision.
+In order: head shift, head, logits shift, bans, schema, bias, guard, penalties, draw, revision.
 """
 
 from collections.abc import Hashable
@@ -147,6 +147,9 @@ class Sampler:
         assert logits is not None
         tokens, mask = self._tokens[rows].to(logits.device), self._mask[rows].to(logits.device)
         ban(logits, tokens, mask, group.generated, group.params)
+        for row, sequence in enumerate([each for one in self._groups for each in one.rows][rows]):
+            if (allowed := sequence.allowed_tokens()) is not None:
+                logits[row].masked_fill_(~allowed.to(logits.device), -torch.inf)
         bias = bias_vector(group.params, logits)
         # The guard sees the bias too, so that a caller can ask for a token that it would not have kept.
         candidates = Candidates(logits if bias is None else logits + bias)

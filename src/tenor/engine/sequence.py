@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from tenor.chat.grammar import Constraint
 from tenor.chat.reply import ReplyParser
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.log_probs import TokenLogProbs
@@ -31,6 +32,8 @@ class Sequence:
     key: int = 0
     # Follows its tokens as they come. Needed for stop strings, for streaming, and to keep a steer to the prose.
     reply: ReplyParser | None = None
+    # Holds its answer to a schema. It needs `reply`, which knows when a thought is over.
+    constraint: Constraint | None = None
     # To score a given text: these tokens come next, and none is drawn.
     forced_tokens: list[int] | None = None
 
@@ -46,6 +49,9 @@ class Sequence:
     def latest_tokens(self) -> list[int]:
         return (self.prompt_tokens[-SCHEDULE_WINDOW:] + self.tokens[-SCHEDULE_WINDOW:])[-SCHEDULE_WINDOW:]
 
+    def allowed_tokens(self) -> Tensor | None:
+        return self.constraint.allowed(self.reply.is_thinking) if self.constraint and self.reply else None
+
     def append(self, token: int, params: SamplingParams, explanation: dict[str, Any] | None = None) -> None:
         if token in params.eos_token_id:
             self.end_token, self.finish_reason = token, "stop"
@@ -54,6 +60,8 @@ class Sequence:
         if explanation:
             self.explanation.append(explanation)
         if self.reply:
+            if self.constraint and not self.reply.is_thinking:
+                self.constraint.advance(token)
             self.reply.add([token])
         if self.reply and self.reply.has_stopped:
             self.finish_reason = "stop"

@@ -41,6 +41,9 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     # A tokenizer that closes every text with its end token would make the model start a new one.
     if tokens[-1:] == [tokenizer.eos_token_id] and not text.endswith(tokenizer.eos_token):
         tokens = tokens[:-1]
+    # A text that a client has put through the chat template has its start token already.
+    if tokens[:2] == [tokenizer.bos_token_id] * 2 and not text.startswith(2 * tokenizer.bos_token):
+        tokens = tokens[1:]
     return tokens or [start_token(tokenizer)]
 
 

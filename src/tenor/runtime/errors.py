@@ -37,7 +37,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> TenorError:
     return TenorError(f"Unknown {kind} {shortened(name)!r}. Choose from: {listed(choices)}.{hint}")
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """A library's reason, without the advice that it adds for its own users."""
     return shortened(next(iter(str(error).strip().splitlines()), type(error).__name__), 300)
 

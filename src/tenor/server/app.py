@@ -86,4 +86,9 @@ def _api(served: ServedModel, worker: Worker, limits: Limits, access: Access) ->
     async def chat(request: Request) -> Response:
         return Exchange(ChatBody, served, worker, limits, access.is_owner(request.headers))
 
+    @api.post("/responses")
+    async def responses() -> Response:
+        advice = 'Use /v1/chat/completions. In the OpenAI Agents SDK, call set_default_openai_api("chat_completions").'
+        raise ApiError(404, f"This server has no Responses API. {advice}", code="unsupported_route")
+
     return api

@@ -23,8 +23,9 @@ class Piece:
     finish_reason: str | None
     explanation: list[dict[str, Any]] | None
     log_probs: list[TokenLogProbs] | None
-    # An echoed prompt's first token. It comes before those of `log_probs`, and has no probability.
-    first_token: int | None
+    # An echoed prompt, with the first piece. `log_probs` then begin at its second token, since the first has none.
+    echo: str
+    echoed_tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class Job:
     @property
     def prompt_tokens(self) -> int:
         return sum(len(sequence.prompt_tokens) for sequence in self._sequences if sequence.sample_index == 0)
+
+    def prompt_of(self, choice: int) -> list[int]:
+        return self._sequences[choice].prompt_tokens
 
     @property
     def completion_tokens(self) -> int:
@@ -113,20 +117,21 @@ class Job:
         if not parts and not sequence.finish_reason:
             return None
         explanation, sequence.explanation = sequence.explanation, []
-        log_probs, sequence.log_probs, first_token = sequence.log_probs, [], None
+        log_probs, sequence.log_probs = sequence.log_probs, []
         # A chat's end token is no part of its content. A completion keeps it, since scorers drop its last token.
         if sequence.end_token is not None and isinstance(self._body, ChatBody):
             log_probs = log_probs[:-1]
-        if self._echoes and sequence not in self._begun:
-            parts.text, first_token = self._echoes[sequence.prompt_index] + parts.text, sequence.prompt_tokens[0]
+        if is_echoed := bool(self._echoes) and sequence not in self._begun:
             log_probs = self._prompt_log_probs[sequence.prompt_index] + log_probs
         self._begun.add(sequence)
+        # The last bytes of a text that ran to its length may yet complete a stop string.
+        reason = "stop" if sequence.reply.has_stopped else sequence.finish_reason
         return Piece(
             index=sequence.prompt_index * self._body.n + sequence.sample_index,
             parts=parts,
-            # The last bytes of a text that ran to its length may yet complete a stop string.
-            finish_reason="stop" if sequence.reply.has_stopped else sequence.finish_reason,
+            finish_reason="tool_calls" if reason == "stop" and sequence.reply.has_called else reason,
             explanation=explanation if self._body.explain else None,
             log_probs=None if self._body.top_tokens is None else log_probs,
-            first_token=first_token,
+            echo=self._echoes[sequence.prompt_index] if is_echoed else "",
+            echoed_tokens=sequence.prompt_tokens if is_echoed else [],
         )

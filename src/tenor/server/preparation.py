@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 
-from tenor.chat.arguments import check_template_arguments
 from tenor.chat.encoding import end_tokens
-from tenor.chat.reply import ReplyParser
-from tenor.control.binding import bind_steer, check_guard, template_arguments
+from tenor.chat.reply import ANY_REPLY, ReplyParser
+from tenor.control.binding import bind_steer, check_guard
 from tenor.data.samples import prompt_text
 from tenor.engine.prompts import PromptEncoder, PromptTooLong, context_limit
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
+from tenor.models.encoding import plain_tokens
 from tenor.models.head import head_shape
+from tenor.runtime.errors import TenorError
+from tenor.server.answer_form import AnswerForm, answer_form
 from tenor.server.errors import ApiError
 from tenor.server.limits import MAX_ECHOED_LOG_PROBS, NEW_TOKENS_WITH_NO_CONTEXT, Limits
-from tenor.server.schema import Body, ChatBody, TokenIds
+from tenor.server.schema import Body, ChatBody, CompletionBody, TokenIds
 from tenor.server.served_model import ServedModel
 
 # OpenAI's default for a completion. A chat's reply goes on until it ends.
@@ -58,11 +60,9 @@ def prepare(body: Body, served: ServedModel, limits: Limits) -> Prepared:
 
 
 def _sequences(body: Body, served: ServedModel, limits: Limits) -> list[Sequence]:
-    named = served.steer(body.model, body.steer)
-    steer, chat_format = bind_steer(named, served.model, check_guard(body.guard)), served.chat_format
-    if isinstance(body, ChatBody):
-        given = check_template_arguments(body.chat_template_kwargs)
-        chat_format = chat_format.with_arguments(template_arguments(named, given))
+    named, is_chat = served.steer(body.model, body.steer), isinstance(body, ChatBody)
+    steer = bind_steer(named, served.model, check_guard(body.guard))
+    form = answer_form(body, named, served) if isinstance(body, ChatBody) else AnswerForm(served.chat_format, ANY_REPLY)
     least_room, context = int(body.max_tokens != 0), context_limit(served.model, steer)
     most = min(limits.prompt_tokens, context - least_room) if context else limits.prompt_tokens
     too_long = _too_long(body, f"The prompt is over the limit of {most:,} tokens. Shorten it.")
@@ -73,13 +73,18 @@ def _sequences(body: Body, served: ServedModel, limits: Limits) -> list[Sequence
             if isinstance(prompt, TokenIds):
                 tokens = encoder.checked(index, prompt.ids, steer)
             else:
-                tokens = encoder.tokens(index, prompt, steer, chat_format, most)
+                tokens = [*encoder.tokens(index, prompt, steer, form.chat_format, most), *form.lead]
         except PromptTooLong:
             raise too_long from None
+        except TenorError as error:
+            raise ApiError(400, str(error), "messages" if is_chat else "prompt") from error
+        if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
+            tokens = plain_tokens(served.tokenizer, prompt) or tokens
         if len(tokens) > most:
             raise too_long
         for sequence in encoder.sequences(index, tokens, steer):
-            sequence.reply = ReplyParser(chat_format, tokens, isinstance(body, ChatBody), stops)
+            sequence.reply = ReplyParser(form.chat_format, tokens, is_chat, stops, form.expected)
+            sequence.constraint = form.constraint and form.constraint.copy()
             sequences.append(sequence)
     return sequences
 

@@ -5,9 +5,9 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
+from tenor.chat.detokenizer import Detokenizer, token_offsets
 from tenor.engine.log_probs import TokenLogProbs
 from tenor.server.jobs import Job, Piece
 from tenor.server.schema import Body, ChatBody
@@ -29,9 +29,11 @@ class Reply:
             "created": int(time.time()),
             "model": body.model or served.name,
         }
-        self._text_of = served.token_text
-        # How far each choice's tokens have reached into its text.
+        self._text_of, self._format = served.token_text, served.chat_format
+        # For each choice: how far its tokens have reached into its text, what decodes them, and its calls so far.
         self._offsets: Counter[int] = Counter()
+        self._detokenizers: dict[int, Detokenizer] = {}
+        self._calls: Counter[int] = Counter()
         self._begun: set[int] = set()
 
     def whole(self, pieces: Sequence[Piece]) -> Iterator[str]:
@@ -62,14 +64,28 @@ class Reply:
         elif piece.log_probs is not None:
             choice["logprobs"] = self._completion_log_probs(piece, piece.log_probs)
         if not self._is_chat:
-            return choice | {"text": piece.parts.text}
-        role = {} if piece.index in self._begun else {"role": "assistant"}
-        self._begun.add(piece.index)
-        # vLLM's clients read the first name, and llama.cpp's the second.
-        thought = (
-            dict.fromkeys(("reasoning", "reasoning_content"), piece.parts.reasoning) if piece.parts.reasoning else {}
-        )
-        return choice | {"delta" if self._body.stream else "message": role | {"content": piece.parts.text} | thought}
+            return choice | {"text": piece.echo + piece.parts.text}
+        return choice | {"delta" if self._body.stream else "message": self._message(piece)}
+
+    def _message(self, piece: Piece) -> dict[str, Any]:
+        parts, message = piece.parts, dict[str, Any]()
+        if piece.index not in self._begun:
+            message["role"] = "assistant"
+            self._begun.add(piece.index)
+        message["content"] = None if parts.tool_calls and not parts.text else parts.text
+        if parts.reasoning:
+            # vLLM's clients read the first name, and llama.cpp's the second.
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), parts.reasoning)
+        # A call is sent whole, once it is known to be valid.
+        for call in parts.tool_calls:
+            function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+            place = {"index": self._calls[piece.index]} if self._body.stream else {}
+            message.setdefault("tool_calls", []).append(place | call | {"function": function})
+            self._calls[piece.index] += 1
+        if parts.invalid_tool_calls:
+            # Text, since a client joins the strings of a stream's deltas.
+            message["invalid_tool_calls"] = "".join(text + "\n" for text in parts.invalid_tool_calls)
+        return message
 
     def _chat_log_probs(self, scored: TokenLogProbs) -> dict[str, Any]:
         def entry(token: int, log_prob: float) -> dict[str, Any]:
@@ -80,15 +96,26 @@ class Reply:
         return entry(scored.token, scored.log_prob) | {"top_logprobs": [entry(*each) for each in scored.top]}
 
     def _completion_log_probs(self, piece: Piece, scores: list[TokenLogProbs]) -> dict[str, Any]:
-        first = [] if piece.first_token is None else [piece.first_token]
-        texts = [self._text_of(token) for token in (*first, *(each.token for each in scores))]
-        *offsets, self._offsets[piece.index] = accumulate(map(len, texts), initial=self._offsets[piece.index])
+        first = piece.echoed_tokens[:1]
+        tokens = [*first, *(each.token for each in scores)]
         return {
-            "tokens": texts,
+            "tokens": list(map(self._text_of, tokens)),
             "token_logprobs": [None] * len(first) + [each.log_prob for each in scores],
             "top_logprobs": [None] * len(first) + [self._likeliest(each) for each in scores],
-            "text_offset": offsets,
+            "text_offset": self._text_offsets(piece, tokens[len(piece.echoed_tokens) :]),
         }
+
+    def _text_offsets(self, piece: Piece, new_tokens: list[int]) -> list[int]:
+        """Into the returned text, which spells a special token only where the prompt did."""
+        tokenizer, special = self._format.tokenizer, self._format.control_tokens.special
+        opening = piece.echoed_tokens[:1]
+        added = opening if opening and not piece.echo.startswith(special.get(opening[0], "")) else []
+        echoed = token_offsets(Detokenizer(tokenizer, [], special), piece.echoed_tokens[len(added) :])[:-1]
+        if piece.index not in self._detokenizers:
+            self._detokenizers[piece.index] = Detokenizer(tokenizer, self._job.prompt_of(piece.index)[-8:], {})
+        start = self._offsets[piece.index] + len(piece.echo)
+        *new, self._offsets[piece.index] = token_offsets(self._detokenizers[piece.index], new_tokens, start)
+        return [0] * len(added) + echoed + new
 
     def _likeliest(self, scored: TokenLogProbs) -> dict[str, float]:
         """With the chosen token. Where two have the same text, the likelier one is kept."""

@@ -1,17 +1,18 @@
-"""The body of a request for a completion, and the parameters that are refused by name."""
+"""The body of a request for a completion."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from tenor.data.samples import Prompt
-from tenor.data.values import as_prompt
+from tenor.data.samples import Messages, Prompt
+from tenor.data.values import as_messages
 from tenor.runtime.errors import TenorError, shortened
 from tenor.server.errors import ApiError
+from tenor.server.fields import fields_that_matter, unsupported
 from tenor.server.limits import (
     MAX_BIASED_TOKENS,
     MAX_MESSAGES,
@@ -21,22 +22,8 @@ from tenor.server.limits import (
 )
 
 _MAX_LABELS_IN_A_STEER = 256
-# These tell OpenAI about the caller, and change no answer.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-# A model is free to call none of the tools that it is offered, and this one is never shown them.
-_IGNORED |= {"tools", "functions", "parallel_tool_calls"}
-# Clients send these unasked, with the values at which they do nothing.
-_IDLE_VALUES: dict[str, list[Any]] = {
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "echo": [False],
-    "best_of": [1],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-}
+# Templates read an earlier thought under one of these names.
+_THOUGHT_NAMES = ("reasoning_content", "reasoning", "thinking")
 
 
 def _as_several(value: Any) -> Any:
@@ -58,6 +45,34 @@ class TokenIds:
 
 class StreamOptions(BaseModel):
     include_usage: bool = False
+
+
+class NamedFunction(BaseModel):
+    name: str
+
+
+class ToolChoice(BaseModel):
+    type: Literal["function"]
+    function: NamedFunction
+
+
+class NamedSchema(BaseModel):
+    content: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('json_schema goes with the type "json_schema", which needs it')
+        return self
+
+    @property
+    def json_schema_wanted(self) -> dict[str, Any]:
+        return self.json_schema.content if self.json_schema else {"type": "object"}
 
 
 class Body(BaseModel):
@@ -103,6 +118,7 @@ class CompletionBody(Body):
     prompt: Annotated[list[str | _TokenIds], BeforeValidator(_as_several)] = Field(min_length=1, fail_fast=True)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_TOKENS)
     echo: bool = False
+    add_special_tokens: bool = True
 
     @property
     def prompts(self) -> list[Prompt | TokenIds]:
@@ -121,19 +137,35 @@ class ChatBody(Body):
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_TOKENS)
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     @cached_property
     def prompts(self) -> list[Prompt | TokenIds]:
-        # A reply that was only a refusal or a call has a null for its content.
-        messages = [{"content": ""} | each if each.get("role") == "assistant" else each for each in self.messages]
         try:
-            return [as_prompt(messages, "messages")]
+            return [[turn for index, each in enumerate(self.messages) for turn in _turns(each, f"messages[{index}]")]]
         except TenorError as error:
             raise ApiError(400, str(error), "messages") from error
 
     @property
     def top_tokens(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+
+def _turns(message: dict[str, Any], where: str) -> Messages:
+    # A reply that was only a refusal or a call has a null for its content.
+    given = {"content": message.get("refusal", "")} | message if message.get("role") == "assistant" else message
+    *results, turn = as_messages([given], where)
+    turn |= {"name": message["name"]} if isinstance(message.get("name"), str) else {}
+    # Within a chain of calls, a model needs the thought that led to each. Its template decides which to keep.
+    if turn.get("tool_calls") and isinstance(
+        thought := next(filter(None, map(message.get, _THOUGHT_NAMES)), None), str
+    ):
+        turn |= dict.fromkeys(_THOUGHT_NAMES[:2] if turn["content"] else _THOUGHT_NAMES, thought)
+    return [*results, turn]
 
 
 BodyT = TypeVar("BodyT", bound=Body)
@@ -146,13 +178,13 @@ def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    given = {name: value for name, value in _without_nulls(fields).items() if not _does_nothing(name, value)}
+    given = fields_that_matter(fields)
     if (newer := given.pop("max_completion_tokens", None)) is not None and given.setdefault(
         "max_tokens", newer
     ) != newer:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
     if strangers := [name for name in given if name not in kind.model_fields]:
-        raise _unsupported(strangers[0])
+        raise unsupported(strangers[0])
     if given.get("max_tokens") == 0 and not given.get("echo"):
         raise ApiError(400, "max_tokens must be at least 1, unless echo is true.", "max_tokens")
     try:
@@ -161,21 +193,3 @@ def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
         fault = error.errors()[0]
         name = shortened(fault["loc"][0])
         raise ApiError(400, f"Invalid {name!r}: {fault['msg'].lower()}.", name) from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Clients write null for what they leave unset, at any depth."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value if each is not None] if isinstance(value, list) else value
-
-
-def _does_nothing(name: str, value: Any) -> bool:
-    # For a completion, logprobs=0 asks for the chosen tokens' own.
-    is_a_count = name == "logprobs" and not isinstance(value, bool)
-    return name in _IGNORED or (value in _IDLE_VALUES.get(name, []) and not is_a_count)
-
-
-def _unsupported(name: str) -> ApiError:
-    message = f"The parameter {shortened(name)!r} is not supported. Leave it out."
-    return ApiError(400, message, shortened(name), "unsupported_parameter")

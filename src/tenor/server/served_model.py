@@ -1,5 +1,6 @@
 """What the server holds, and how a request names a steer among it. No name is ever taken as a path."""
 
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -9,11 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.chat.detokenizer import token_text
 from tenor.chat.format import ChatFormat
+from tenor.chat.grammar import Grammars
 from tenor.control.binding import check_controls
 from tenor.control.control import Control
 from tenor.control.naming import api_model_name, find_label, shortest_name, steer_from_names, strengths_in_name
 from tenor.control.steer import Steer
-from tenor.models.head import Head
+from tenor.models.head import Head, head_shape
 from tenor.models.loading import model_name
 from tenor.runtime.errors import TenorError, shortened
 from tenor.server.errors import ApiError
@@ -23,9 +25,11 @@ class ServedModel:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, controls: Sequence[Control]) -> None:
         self.model, self.tokenizer, self._controls = model, tokenizer, controls
         self.chat_format = ChatFormat(tokenizer)
+        self.grammars = Grammars(tokenizer, head_shape(model)[0])
         self.name = api_model_name(model_name(model))
         self.token_text = cache(partial(token_text, tokenizer))
-        self._created = int(time.time())
+        # A page that stays open learns from this that the server has restarted, perhaps with other controls.
+        self._created, self._instance = int(time.time()), secrets.token_hex(8)
         check_controls([control.toward(control.labels[0]) for control in controls], model, tokenizer)
         # Whatever is slow or can fail happens now, and not in a request.
         Head(model)
@@ -70,7 +74,8 @@ class ServedModel:
             for label in control["labels"]
             if "," not in label
         ]
-        about = {"controls": controls, "chat": self.chat_format.has_template, "is_owner": for_owner}
+        about: dict[str, Any] = {"controls": controls, "chat": self.chat_format.has_template, "is_owner": for_owner}
+        about["instance"] = self._instance
         return [base | about, *steered]
 
     def _in_name(self, model: str) -> list[tuple[str, float]]:

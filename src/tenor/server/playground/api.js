@@ -22,7 +22,7 @@ export async function baseModel() {
   return data[0];
 }
 
-/** Yields each piece of the text: { text, explanation, finishReason }. */
+/** Yields each piece of the text: { text, thought, explanation, finishReason }. */
 export async function* stream(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   const read = () => reader.read().catch(() => ({ done: true }));
@@ -35,7 +35,7 @@ export async function* stream(response) {
       const { error, choices } = JSON.parse(data);
       if (error) throw new Error(error.message);
       for (const { text, delta, explanation, finish_reason } of choices) {
-        yield { text: text ?? delta.content, explanation, finishReason: finish_reason };
+        yield { text: text ?? delta.content, thought: delta?.reasoning, explanation, finishReason: finish_reason };
       }
     }
   }

@@ -7,6 +7,7 @@ import { unpin } from "./tokens.js";
 import { isWhole, textOf, tryCard } from "./tries.js";
 
 const MAX_TRIES = 12;
+const RESTART_CHECK_MILLISECONDS = 3000;
 const STORAGE_KEY = "tenor-playground";
 
 const saved = JSON.parse(sessionStorage.getItem(STORAGE_KEY));
@@ -57,15 +58,31 @@ function showState() {
   showButtons();
 }
 
+/** Takes up the model as the server has it now. A restarted server may have other controls, so its old texts go. */
+function follow(model) {
+  const earlier = served ? readForm() : saved?.model === model.id ? saved.form : null;
+  if (state.instance !== model.instance) {
+    const hadTexts = state.tries.length > 0;
+    if (hadTexts) byId("prompt").value ||= state.turns.at(-1)?.content ?? "";
+    running?.abort();
+    state = { turns: [], tries: [], selected: 0, instance: model.instance };
+    if (hadTexts) showStatus("The server has restarted, so the earlier replies were cleared.");
+  }
+  setUpForm((served = model), earlier);
+  showState();
+}
+
+async function checkForRestart() {
+  const model = await baseModel();
+  if (model.instance !== state.instance) follow(model);
+}
+
 async function connect() {
   showError("");
   try {
-    const [model, before] = [await baseModel(), served];
-    const earlier = before ? readForm() : saved?.model === model.id ? saved.form : null;
-    setUpForm((served = model), earlier);
+    follow(await baseModel());
     byId("key-form").hidden = true;
     byId("generate").disabled = false;
-    showState();
   } catch (error) {
     showError(error.message);
   }
@@ -84,7 +101,8 @@ function open(request, signal) {
 
 async function fill(attempt, response) {
   try {
-    for await (const { text, explanation, finishReason } of stream(response)) {
+    for await (const { text, thought, explanation, finishReason } of stream(response)) {
+      attempt.thought += thought ?? "";
       if (text) attempt.pieces.push({ text, explanation });
       attempt.ending = finishReason ?? attempt.ending;
       updaters.get(attempt)?.();
@@ -97,7 +115,7 @@ async function fill(attempt, response) {
 
 function newTry(request) {
   const isUsed = ({ method, labels }) => method === "grace" && labels.some((label) => request.extra.steer[label]);
-  return { request, retrieves: served.controls.some(isUsed), pieces: [], ending: "running" };
+  return { request, retrieves: served.controls.some(isUsed), thought: "", pieces: [], ending: "running" };
 }
 
 function outcome(tries) {
@@ -109,6 +127,10 @@ function outcome(tries) {
 }
 
 async function generate() {
+  byId("stop").disabled = false;
+  // Any fault shows again below, where a request is made.
+  await checkForRestart().catch(() => {});
+  showButtons();
   const typed = byId("prompt").value;
   const isNewTurn = isChat() && Boolean(typed.trim());
   const isEmpty = !typed.trim() && !(isChat() && state.turns.length);
@@ -138,7 +160,7 @@ async function generate() {
     const added = requests.map(newTry);
     const kept = isNewTurn ? [] : state.tries.filter((attempt) => !requests.some((request) => answers(request)(attempt)));
     const tries = [...kept, ...added].slice(-MAX_TRIES);
-    state = { turns, tries, selected: tries.length - 1 };
+    state = { ...state, turns, tries, selected: tries.length - 1 };
     if (isNewTurn && byId("prompt").value === typed) byId("prompt").value = "";
     showState();
     byId("tries").lastElementChild.scrollIntoView({ block: "nearest" });
@@ -158,7 +180,7 @@ async function generate() {
 
 function clear() {
   running?.abort();
-  state = { turns: [], tries: [], selected: 0 };
+  state = { ...state, turns: [], tries: [], selected: 0 };
   showError("");
   showStatus("");
   showState();
@@ -182,14 +204,16 @@ byId("request").addEventListener("keydown", (event) => {
 addEventListener("keydown", ({ key }) => key === "Escape" && unpin());
 // Pasting a restarted server's address into this tab changes only its fragment, which loads nothing.
 addEventListener("hashchange", connect);
+// Nothing tells a page that its server has restarted.
+setInterval(() => served && !document.hidden && checkForRestart().catch(() => {}), RESTART_CHECK_MILLISECONDS);
 addEventListener("pagehide", save);
 // A phone may drop a hidden page without another event.
 document.addEventListener("visibilitychange", save);
 
 if (saved) {
   restoreFields(saved.form);
+  // It is shown once the server has said that it is still the same one.
   state = saved.state;
   for (const attempt of state.tries.filter((each) => !isWhole(each))) attempt.ending = "broken";
-  showState();
 }
 connect();
