@@ -20,7 +20,10 @@ VOICES = {
     ),
     "child": "You are talking to a five-year-old child. Use only very short, easy words and very short sentences.",
     "pirate": "You are a pirate. Always talk like a pirate, with words like arr, matey and ye.",
-    "prose": "Answer in flowing paragraphs. Never use lists, headings or bold text.",
+    "brand": (
+        "Be warm, upbeat and casual, like a friendly colleague: contractions, a little enthusiasm, no corporate "
+        "phrases, no bullet lists."
+    ),
 }
 REPLY = {"max_new_tokens": 160, "temperature": 0.7, "top_p": 0.9}
 _ANSWER = {"max_new_tokens": 48, "temperature": 0}
@@ -46,10 +49,9 @@ class Assistant:
     steers: tuple[tuple[Run, str], ...] = ()
     system: str | None = None
 
-    def first_turns(self, preface: str = "") -> Path:
-        """The model reads `preface` before each request. The file has the request alone, to judge the subject by."""
+    def first_turns(self) -> Path:
         requests = self._rows("requests", self.arguments.requests)
-        return self._file("replies" + preface, lambda: self._single_turns(requests, REPLY, preface))
+        return self._file("replies", lambda: self._single_turns(requests, REPLY))
 
     def third_turns(self) -> Path:
         """The last replies in conversations of three requests, each with the assistant's own earlier replies."""
@@ -80,10 +82,8 @@ class Assistant:
         model = generator(self.arguments.model, self.arguments.device)
         return [each.text for each in tenor.generate(*model, chats, steer, seed=0, system=self.system, **sampling)]
 
-    def _single_turns(
-        self, rows: list[dict[str, Any]], sampling: dict[str, Any], preface: str = ""
-    ) -> list[dict[str, Any]]:
-        texts = self._reply([[{"role": "user", "content": preface + row["prompt"]}] for row in rows], sampling)
+    def _single_turns(self, rows: list[dict[str, Any]], sampling: dict[str, Any]) -> list[dict[str, Any]]:
+        texts = self._reply([[{"role": "user", "content": row["prompt"]}] for row in rows], sampling)
         return [row | {"text": text} for row, text in zip(rows, texts, strict=True)]
 
     def _conversations(self) -> list[dict[str, Any]]:

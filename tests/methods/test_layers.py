@@ -8,15 +8,18 @@ from hypothesis import strategies as st
 import tenor
 from tenor import TenorError
 from tenor.chat.format import ChatFormat
+from tenor.control.method import Voice
 from tenor.engine.sampling_params import SamplingParams
+from tenor.engine.scoring import sample_base_model
+from tenor.evaluation.requests import built_in_requests
 from tenor.methods.layers import distillation
 from tenor.methods.layers.description import DescriptionTeacher
-from tenor.methods.layers.exercises import Exercises, stock_prompts
-from tenor.methods.layers.guidance import MIN_SHARE, guidance_along, guided_targets
-from tenor.methods.layers.repeats import continues_run, is_recent
+from tenor.methods.layers.guidance import MAX_RISE, MIN_SHARE, guided_targets, share_of_guidance
+from tenor.methods.layers.prompts import PromptSampler, TrainingPrompt, stock_prompts
+from tenor.methods.layers.repeats import continues_run
 from tenor.methods.layers.student import initial_state, lora_factors
 from tenor.methods.layers.targets import Targets
-from tenor.methods.layers.teacher import ControlTeacher, Exercise
+from tenor.methods.layers.teacher import ControlTeacher
 from tenor.models.encoding import Encoded
 from tenor.models.layers import output_projections
 from tenor.runtime.optimiser import seeded
@@ -81,57 +84,85 @@ def test_a_control_teaches_with_its_guard_and_its_fade_and_against_loops(model, 
     # The last token follows a 4, so a 5 would repeat a pair.
     assert scores[-1, reply[1]].isfinite()
     scores[-1, reply[1]] -= 2
-    [targets] = ControlTeacher(control, model).mark([Exercise("123", context, 0)], [reply])
+    [targets] = ControlTeacher(control, model).targets([TrainingPrompt("123", context, 0)], [reply])
     expected = scores.softmax(1).gather(1, targets.candidates)
     torch.testing.assert_close((targets.base + targets.shift).exp()[:, :-1], expected, atol=1e-4, rtol=0)
 
 
-def test_guidance_rises_along_a_reply_gives_way_to_the_voice_and_returns_when_it_is_lost():
-    unmarked = guidance_along(torch.ones(100), 4).tolist()
-    assert unmarked[0] == 2 and unmarked[-1] == pytest.approx(4, abs=0.01)
-    guidance = guidance_along(torch.tensor([0.0] * 99 + [10.0] * 3 + [0.0] * 1000), 4).tolist()
-    assert guidance[102] == pytest.approx(4 * MIN_SHARE, abs=0.01) and guidance[-1] > 3.9
-
-
 @pytest.mark.parametrize(
-    ("ending", "subject", "gap"),
+    ("ending", "gap"),
     [
-        ("ab", "", 0),
-        # It loses its rise of 2.5 for a quotation, and 2 more for each length of run that it repeats.
-        ("12", "", -2.5),
-        ("bc b", "", -4.5),
-        ("abc ab", "", -6.5),
-        ("ab", "c", 2),
-        ("bc b", "c", 0),
+        ("ab", 0),
+        # It loses its rise for a quotation or a repeat, and 2 more for a longer repeat.
+        ("12", -MAX_RISE),
+        ("bc b", -MAX_RISE),
+        ("aabc aab", -MAX_RISE - 2),
     ],
 )
-def test_a_token_falls_for_copying_and_rises_for_the_subject(tokenizer, ending, subject, gap):
+def test_guidance_raises_no_token_that_would_copy(tokenizer, ending, gap):
     def tokens(text):
         return torch.tensor(tokenizer(text).input_ids, dtype=torch.long)
 
     # The description raises c and x alike, so any gap between them is the doing of the other rules.
-    reply, favoured = tokens("z" * 30 + ending + "."), tokens("cx")
+    reply, favoured = tokens("z" + ending + "."), tokens("cx")
     plain = torch.zeros(len(reply), tiny.VOCABULARY).log_softmax(1)
     prompted = plain.index_fill(1, favoured, -3.0).log_softmax(1)
-    targets = guided_targets(reply, prompted, plain, plain, 5, tokens(subject), tokens("12c"), tokens("("))
+    targets = guided_targets(reply, prompted, plain, plain, 9, tokens("12c"), torch.ones(len(reply), dtype=torch.bool))
     c, x = (float(targets.shift[-1, :-1][targets.candidates[-1] == token]) for token in favoured)
     assert c - x == pytest.approx(gap, abs=1e-3)
 
 
-def test_a_stage_directions_bracket_is_raised_no_more_than_the_description_raised_it(tokenizer):
-    (bracket, letter, other), nothing = tokenizer("(cx").input_ids, torch.tensor([], dtype=torch.long)
-    plain = torch.zeros(1, tiny.VOCABULARY).index_fill(1, torch.tensor([other]), 1).log_softmax(1)
-    prompted = plain.index_add(1, torch.tensor([bracket, letter]), torch.full((1, 2), 2.0)).log_softmax(1)
-    asides = DescriptionTeacher("Arr", "a", model := tiny.model(), (model, ChatFormat(tokenizer)), False, 5)._asides
-    targets = guided_targets(torch.tensor([other]), prompted, plain, plain, 5, nothing, nothing, asides)
-    shift = dict(zip(targets.candidates[0].tolist(), targets.shift[0].tolist(), strict=False))
-    assert shift[bracket] - shift[other] == pytest.approx(2, abs=0.1) and shift[letter] - shift[other] > 4.5
+def test_guidance_gives_way_once_the_reply_has_the_voice():
+    shares = share_of_guidance(torch.tensor([1.0, 1.0, 6.5, 0.0, 20.0, 0.0]))
+    assert shares.tolist() == pytest.approx([1, 1, 1, 0.5, 0.5, MIN_SHARE])
 
 
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.integers(1, 4))
-def test_a_recent_token_is_one_in_the_window_before_its_place(reply, window):
-    found = is_recent(torch.tensor(reply), torch.arange(4).expand(len(reply), 4), window)
-    assert found.tolist() == [[n in reply[:place][-window:] for n in range(4)] for place in range(len(reply))]
+def test_at_guidance_1_the_teacher_is_the_prompted_model():
+    prompted, base = torch.randn(2, 1, 50, generator=torch.Generator().manual_seed(0)).log_softmax(2)
+    targets = guided_targets(torch.tensor([0]), prompted, base, base, 1, torch.tensor([1]), torch.tensor([True]))
+    assert float(targets.divergence(prompted, 1)) == pytest.approx(0, abs=1e-5)
+
+
+def test_a_descriptions_teacher_leaves_the_opening_code_and_figures_to_the_base_model():
+    model, chat_format = tiny.model("llama"), ChatFormat(tiny.tokenizer(chat=True))
+    teacher = DescriptionTeacher(Voice("v", "Say 1234"), model, (model, chat_format), True, 3)
+    [prompt] = PromptSampler(["Hi"], chat_format, True, 100, 1).voiced(1, 1, [])
+    reply = chat_format.encode("Soft```ab```ok")
+    [targets] = teacher.targets([prompt], [reply])
+    likeliest = tiny.own_log_probs(model, prompt.context + reply[:-1])[-len(reply) :].argmax(1).tolist()
+    is_figure = [chat_format.tokenizer.decode([token]) in " 0123456789" for token in likeliest]
+    is_prose = [mark == "v" for mark in "..vvv.......vv"]
+    assert targets.shift.any(1).tolist() == [
+        prose and not figure for prose, figure in zip(is_prose, is_figure, strict=True)
+    ]
+    figures = chat_format.encode("aaa77a")
+    assert teacher._may_have_voice(prompt.context, chat_format.encode("abc\nde"), figures).tolist() == [
+        0,
+        0,
+        1,
+        0,
+        1,
+        1,
+    ]
+
+
+def test_an_opposite_changes_what_is_learned(voice):
+    model, control = voice
+    assert digest(described(model, opposite="Say abcd")._weights) != digest(control._weights)
+
+
+def test_most_practice_is_under_the_system_prompt_that_will_be_served():
+    with seeded(0):
+        sampler = PromptSampler([], ChatFormat(tiny.tokenizer(chat=True)), True, 500, 30, "Sell lamps.")
+        prompts = [each.prompt for each in sampler.voiced(30, 1, []) + sampler.fixed(30, 1)]
+    assert 30 < sum("Sell lamps." in str(prompt) for prompt in prompts) < 60
+
+
+def test_training_never_sees_the_requests_that_check_it():
+    sampler = PromptSampler([], ChatFormat(tiny.tokenizer(chat=True)), True, 500, 1000)
+    practised = str([each.prompt for each in sampler.voiced(600, 1, []) + sampler.fixed(300, 1)])
+    assert "{name}" not in practised and "{a}" not in practised
+    assert not [request.prompt for request in built_in_requests(chat=True) if request.prompt in practised]
 
 
 def test_the_first_gates_tell_a_reply_and_its_first_token_from_the_prompt(tokenizer):
@@ -160,12 +191,12 @@ def test_a_repeated_run_is_found_only_in_the_text_before_it(reply, length):
 
 def test_the_student_of_a_description_comes_nearer_to_its_teacher_on_new_prompts(voice, tokenizer):
     model, control = voice
-    teacher = DescriptionTeacher("Say 1234", "digits", model, (model, ChatFormat(tokenizer)), False, 3)
-    exercises = Exercises(["b", "Hello you", "The dog"], ChatFormat(tokenizer), False, 20, 3).deal(30, 1, [])
+    teacher = DescriptionTeacher(Voice("digits", "Say 1234"), model, (model, ChatFormat(tokenizer)), False, 3)
+    exercises = PromptSampler(["b", "Hello you", "The dog"], ChatFormat(tokenizer), False, 20, 3).voiced(30, 1, [])
     with torch.random.fork_rng():
         torch.manual_seed(0)
         replies = teacher.write(exercises, SamplingParams(max_new_tokens=6))
-    targets = Targets.joined(teacher.mark(exercises, replies))
+    targets = Targets.joined(teacher.targets(exercises, replies))
 
     def distance(strength):
         view = tenor.apply(model, control.toward("digits", strength))
@@ -183,24 +214,29 @@ def test_away_from_a_description_is_the_negative_of_its_lora(voice):
     torch.testing.assert_close(tiny.own_log_probs(both, [1, 2]), tiny.own_log_probs(model, [1, 2]), atol=1e-4, rtol=0)
 
 
-def test_plain_answers_change_less_for_being_preserved():
-    model, tokenizer = tiny.model("llama", max_position_embeddings=256), tiny.tokenizer(chat=True)
-    [answer] = distillation.answer_plain_questions(model, ChatFormat(tokenizer), [0])
+def test_tasks_change_less_for_being_preserved():
+    model, chat_format = tiny.model("llama", max_position_embeddings=512), ChatFormat(tiny.tokenizer(chat=True))
+    # Other tasks than training drew, of the same kinds.
+    with seeded(1):
+        contexts = [each.context for each in PromptSampler(["a"], chat_format, True, 400, 1).fixed(10, 1)]
+        texts = sample_base_model(model, contexts, SamplingParams(max_new_tokens=8))
 
     def change(questions):
-        # An epoch is one step here, and the two losses need a few dozen to settle.
-        options = {"plain_questions": questions, "rounds": 1, "epochs": 40}
-        view = tenor.apply(model, described(model, True, options).toward("digits"))
-        base, steered = (tiny.own_log_probs(each, answer.context + answer.text) for each in (model, view))
-        return (base.exp() * (base - steered)).sum(1)[len(answer.context) - 1 : -1].mean()
+        # An epoch is a step or two here, and the two losses need a few dozen to settle.
+        options = {"plain_questions": questions, "rounds": 1, "epochs": 20}
+        view, total = tenor.apply(model, described(model, True, options).toward("digits")), 0
+        for text in texts:
+            base, steered = (tiny.own_log_probs(each, text.context + text.text) for each in (model, view))
+            total += (base.exp() * (base - steered)).sum(1)[len(text.context) - 1 : -1].sum()
+        return total
 
-    assert change(1) < 0.5 * change(0)
+    assert change(20) < 0.5 * change(0)
 
 
 def test_later_turns_follow_earlier_replies():
     tokenizer = tiny.tokenizer(chat=True)
-    dealt = Exercises(["Next?"], ChatFormat(tokenizer), True, 100, 4).deal(
-        4, 1, [("First?", tokenizer("So.").input_ids)]
+    dealt = PromptSampler(["Next?"], ChatFormat(tokenizer), True, 100, 4).voiced(
+        4, 1, [("First?", tokenizer("So. And th").input_ids)]
     )
     [chat] = [each.prompt for each in dealt if each.prompt != "Next?"]
     assert [message["content"] for message in chat] == ["First?", "So.", "Next?"]
@@ -208,15 +244,15 @@ def test_later_turns_follow_earlier_replies():
 
 def test_a_killed_job_carries_on_from_its_last_round(voice, tmp_path, monkeypatch):
     model, control = voice
-    whole_round, started = distillation._round, []
+    whole_round, started = distillation._run_round, []
 
-    def die_in_the_second(job, teacher, number, *rest):
-        started.append(number)
+    def die_in_the_second(job, teacher, this, state):
+        started.append(this.number)
         if started == [0, 1]:
             raise KeyboardInterrupt
-        return whole_round(job, teacher, number, *rest)
+        return whole_round(job, teacher, this, state)
 
-    monkeypatch.setattr(distillation, "_round", die_in_the_second)
+    monkeypatch.setattr(distillation, "_run_round", die_in_the_second)
     with pytest.raises(KeyboardInterrupt):
         described(model, work_dir=tmp_path)
     assert digest(described(model, work_dir=tmp_path)._weights) == digest(control._weights)
@@ -262,6 +298,9 @@ def test_a_model_that_ignores_the_description_is_said_to():
         ({"describe": "a" * 10**6}, "the limit is 4,000"),
         ({"describe": "a" * 100}, "quarter of this model's context"),
         ({"describe": ["a"]}, "must be text"),
+        ({"opposite": "say 1234"}, "same as the description"),
+        ({"opposite": " "}, "opposite is empty"),
+        ({"system": "a" * 200}, "system prompt does not fit"),
         ({"label": None}, "--label pirate"),
         ({"data": {"a": ["x"], "b": ["y"]}}, "labelled data has no use"),
         ({"method": "chrt"}, "Only the method layers"),

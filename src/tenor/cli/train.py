@@ -25,6 +25,12 @@ def train(
         str | None, Option(metavar="NAME", help="One of `tenor methods`. Unset: chrt, or layers with a teacher.")
     ] = None,
     describe: Annotated[str | None, Option(metavar="TEXT", help="A system prompt to learn, in place of DATA.")] = None,
+    opposite: Annotated[
+        str | None, Option(metavar="TEXT", help="With --describe, the manner to move away from.")
+    ] = None,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="With --describe, the system prompt that you will serve it with.")
+    ] = None,
     teacher: Annotated[str | None, Option(metavar="DIR", help="A control to learn from, in place of DATA.")] = None,
     text_column: flags.TextColumn = None,
     label_column: flags.LabelColumn = None,
@@ -75,6 +81,8 @@ def train(
             confidence=confidence,
             prompts=prompts,
             describe=describe,
+            opposite=opposite,
+            system=system,
             teacher=teacher,
             chat_template_kwargs=flags.parse_template_arguments(template_arguments),
             encoding=encoding,

@@ -32,6 +32,8 @@ class Voice:
 
     label: str
     description: str
+    # What it is to be unlike. By default, the model's own manner.
+    opposite: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class TrainingJob(Generic[OptionsT]):
     # In place of texts: what to imitate, and the user's prompts to practise on, if there are any.
     teacher: "Voice | Control | None" = None
     prompts: Sequence[Prompt] = ()
+    # The system prompt that the model will be served with.
+    system: str = ""
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -34,7 +34,7 @@ class Calibration:
     warnings: list[str] = field(default_factory=list)
 
 
-def calibrate(control: Control, run: Run) -> Calibration:
+def calibrate(control: Control, run: Run, system: str) -> Calibration:
     """Where the check is off or cannot run on this model, each level is the first that would have been tried."""
     chat, samples = bool(control.options["chat"]), control.options["check_samples"]
     if control.options["fade"] and (guarding := set(control.labels) - set(control._fading_labels())):
@@ -42,7 +42,9 @@ def calibrate(control: Control, run: Run) -> Calibration:
     if not samples:
         return _calibrate(control, None)
     try:
-        return _calibrate(control, Trial(run.model, run.chat_format, built_in_requests(chat, samples), chat))
+        return _calibrate(
+            control, Trial(run.model, run.chat_format, built_in_requests(chat, samples), chat, system=system)
+        )
     except TenorError as error:
         found = _calibrate(control, None)
         found.warnings.append(f"The control's text could not be checked. {error}")

@@ -48,7 +48,7 @@ def finish(run: Run, method_name: str, examples: Examples, trained: Trained[Any]
     record.checks.warnings += trained.warnings
     if isinstance(method, RetrievalMethod):
         record.checks.warnings += method.corpus_warnings(trained, list(examples.labels))
-    calibration = on_main_process(lambda: calibrate(draft, run))
+    calibration = on_main_process(lambda: calibrate(draft, run, examples.system))
     record.options["level"] = calibration.levels
     if calibration.constant_levels:
         record.options["constant_level"] = calibration.constant_levels

@@ -52,6 +52,8 @@ def train(
     confidence: float = 0.9,
     prompts: Any = None,
     describe: str | None = None,
+    opposite: str | None = None,
+    system: str | None = None,
     teacher: Control | str | os.PathLike[str] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     encoding: str | None = None,
@@ -77,6 +79,8 @@ def train(
         confidence: Keep the texts that the judge is at least this sure of.
         prompts: What the model's own samples continue or answer: a list, or a file.
         describe: A system prompt to learn, in place of `data`.
+        opposite: With `describe`, a system prompt for the manner to move away from.
+        system: With `describe`, the system prompt that the model will be served with, to practise under.
         teacher: A control to learn from, in place of `data`, or its folder or Hub id.
         chat_template_kwargs: For the chat template. The control remembers them. By default, thinking is off.
         encoding: Of the text files among the data, corpus and prompts. By default, UTF-8.
@@ -84,7 +88,18 @@ def train(
     """
     judge = None if judge is None else judge_source(judge, judge_model)
     arguments = Arguments(
-        data, text_column, label_column, prompt_column, corpus, judge, label, prompts, describe, teacher
+        data,
+        text_column,
+        label_column,
+        prompt_column,
+        corpus,
+        judge,
+        label,
+        prompts,
+        describe,
+        teacher,
+        opposite,
+        system,
     )
     reading, kind = Reading(encoding, device, dtype, confidence), choose_source(arguments)
     method = method or kind.usual_method
@@ -130,6 +145,6 @@ def _fit(run: Run, source: Source, method_name: str, options: Options) -> Contro
     base = record_model(run.model, run.chat_format.tokenizer).fingerprint
     check_same_everywhere(digest([method_name, base, examples.texts, examples.corpus, options.model_dump(), run.seed]))
     with seeded(run.seed), run.checkpoints() as checkpoints:
-        given = examples.texts, examples.corpus, examples.teacher, examples.prompts
+        given = examples.texts, examples.corpus, examples.teacher, examples.prompts, examples.system
         trained = method.train(TrainingJob(run.model, run.chat_format, examples.options, checkpoints, *given))
     return finish(run, method_name, examples, trained)

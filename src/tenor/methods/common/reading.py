@@ -1,5 +1,6 @@
 """Reading whole texts in one pass, as training and scoring do."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
@@ -16,6 +17,8 @@ from tenor.models.encoding import Encoded, by_length
 _TOKENS_A_PASS = 1024
 # A second pass costs about as much as reading this many tokens.
 _MIN_TOKENS_SAVED = 48
+# Enough to tell one system prompt from another.
+_OPENING_TOKENS = 16
 
 
 def read_texts(backbone: Backbone, texts: Sequence[Encoded], prefix: KeysAndValues = ()) -> tuple[Tensor, Tensor]:
@@ -67,6 +70,18 @@ def read_prefixes(backbone: Backbone, texts: Sequence[Encoded]) -> tuple[Tensor,
     return torch.cat([states[:-1] for states in by_text]), torch.cat([states[1:] for states in by_text])
 
 
+def similar_batches(texts: Sequence[Encoded], max_tokens: int) -> Iterator[list[int]]:
+    """Places in `texts`, by length. Chats under one system prompt go together, so that it is read once for a batch."""
+    openings = [tuple(text.context[:_OPENING_TOKENS]) if len(text.context) > _OPENING_TOKENS else () for text in texts]
+    counts, groups = Counter(openings), dict[tuple[int, ...], list[int]]()
+    for place, opening in enumerate(openings):
+        groups.setdefault(opening if counts[opening] > 1 else (), []).append(place)
+    for places in groups.values():
+        yield from (
+            [places[index] for index in batch] for batch in by_length([len(texts[p]) for p in places], max_tokens)
+        )
+
+
 def batches_to_read(texts: Sequence[Encoded]) -> Iterator[list[Encoded]]:
     """Batches of similar length, shortest first. Texts that are in that order already stay in it."""
     return ([texts[index] for index in batch] for batch in by_length(list(map(len, texts)), _TOKENS_A_PASS))
@@ -84,7 +99,7 @@ def read_states(model: PreTrainedModel, texts: Sequence[Encoded]) -> Iterator[Te
 def read_each(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
     """For each text in its own order, the head's input [tokens, hidden_size] before each of its tokens."""
     backbone, states = Backbone(model), dict[int, Tensor]()
-    for places in by_length(list(map(len, texts)), _TOKENS_A_PASS):
+    for places in similar_batches(texts, _TOKENS_A_PASS):
         hidden, _ = read_texts(backbone, [texts[place] for place in places])
         states.update(zip(places, hidden.split([len(texts[place].text) for place in places]), strict=True))
     return [states[place] for place in range(len(texts))]

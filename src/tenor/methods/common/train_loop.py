@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tenor.models.encoding import Encoded, by_length
+from tenor.methods.common.reading import similar_batches
+from tenor.models.encoding import Encoded
 from tenor.runtime.distributed import num_processes, on_main_process, process_index
 from tenor.runtime.optimiser import Optimiser
 from tenor.runtime.progress import Advance, progress
@@ -40,7 +41,7 @@ def train_loop(
     advance: Advance,
 ) -> None:
     """`optimiser_for` is given the number of steps, `loss` a batch's places in `texts`, and `advance` its tokens."""
-    batches = list(by_length(list(map(len, texts)), TOKENS_A_STEP))
+    batches = list(similar_batches(texts, TOKENS_A_STEP))
     order = [batches[index] for _ in range(epochs) for index in torch.randperm(len(batches)).tolist()]
     starts = range(0, len(order), num_processes())
     optimiser = optimiser_for(len(starts))

@@ -12,13 +12,14 @@ from tenor.interventions.protocols import LayerIntervention
 from tenor.methods.common.tuning import MISMATCH, check_not_offloaded
 from tenor.methods.layers.description import teacher_of
 from tenor.methods.layers.distillation import distil
-from tenor.methods.layers.exercises import stock_prompts
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.teacher import ControlTeacher
 from tenor.models.layers import linear_shape
 from tenor.runtime.errors import TenorError
 
 _DOWN, _UP = ".lora_a", ".lora_b"
+# A chat has far more kinds of prompt to learn on.
+_ROUND_TOKENS = {False: 1_400, True: 4_000}
 
 
 class Layers(Method[LayersOptions]):
@@ -29,8 +30,9 @@ class Layers(Method[LayersOptions]):
     def train(self, job: TrainingJob[LayersOptions]) -> Trained[LayersOptions]:
         check_not_offloaded(job.model)
         chat = bool(job.options.chat)
-        options = job.options if chat else job.options.model_copy(update={"plain_questions": 0})
-        job = replace(job, options=options, prompts=job.prompts or stock_prompts(chat))
+        resolved = {"round_tokens": _ROUND_TOKENS[chat]} if job.options.round_tokens == "auto" else {}
+        options = job.options.model_copy(update=resolved | ({} if chat else {"plain_questions": 0}))
+        job = replace(job, options=options)
         assert job.teacher
         teacher = (
             teacher_of(job.teacher, job) if isinstance(job.teacher, Voice) else ControlTeacher(job.teacher, job.model)

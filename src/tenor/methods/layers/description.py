@@ -1,6 +1,5 @@
 """A teacher made from a sentence: the model reads it as a system prompt, and what that changes is amplified."""
 
-import re
 from collections.abc import Sequence
 
 import torch
@@ -9,16 +8,17 @@ from transformers import PreTrainedModel
 
 from tenor.chat.encoding import encode_prompt, end_tokens
 from tenor.chat.format import ChatFormat
+from tenor.chat.reply import ReplyParser
 from tenor.control.method import TrainingJob, Voice
-from tenor.data.samples import Prompt, as_chat, with_system
+from tenor.data.samples import Prompt, with_system
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
 from tenor.methods.common.reading import read_each
-from tenor.methods.layers.exercises import Exercises
 from tenor.methods.layers.guidance import guided_targets
 from tenor.methods.layers.options import LayersOptions
+from tenor.methods.layers.prompts import PromptSampler, TrainingPrompt, stock_prompts
 from tenor.methods.layers.targets import Targets
-from tenor.methods.layers.teacher import Exercise, Teacher
+from tenor.methods.layers.teacher import Teacher
 from tenor.models.encoding import Encoded, plain_tokens
 from tenor.models.fingerprint import model_checksum
 from tenor.models.head import Head, head_shape
@@ -26,9 +26,9 @@ from tenor.models.loading import context_length, load_model, load_tokenizer
 from tenor.runtime.distributed import on_main_process
 from tenor.runtime.errors import TenorError
 
-_ASIDE = re.compile(r'\s*[(\[*"“]')
-# A request's words of this many letters or more are taken for its subject.
-_SUBJECT_LETTERS = 4
+# A reply's first tokens decide what it will be: an answer or a refusal, JSON or a call, French or English. They stay
+# the base model's. A description spends them on a greeting, and every reply would then open with the same one.
+OPENING_TOKENS = 2
 # The description's effect is measured over this many replies of this many tokens, before the slow work.
 _PROBES, _PROBE_TOKENS = 8, 24
 # In nats a token. On SmolLM2-135M-Instruct, nonsense words measure about half of this, and "Be formal." about twice.
@@ -36,80 +36,93 @@ MIN_EFFECT = 0.02
 
 
 class DescriptionTeacher(Teacher):
-    """Shifts the base model by log p(token | description) − log p(token), amplified.
+    """Classifier-free guidance: the model under the description, pushed further away from the model without it.
 
     Args:
-        writer: The model that reads the description, and its tokenizer. It may be `model` itself.
+        writer: The model that reads the description, and its chat format. It may be `model` itself.
     """
 
     def __init__(
         self,
-        description: str,
-        label: str,
+        voice: Voice,
         model: PreTrainedModel,
         writer: tuple[PreTrainedModel, ChatFormat],
         chat: bool,
         guidance: float,
     ) -> None:
-        self._description, self._model, self._chat, self._guidance = description, model, chat, guidance
+        self._voice, self._model, self._chat, self._guidance = voice, model, chat, guidance
         self._writer, self._format = writer
-        self._tokenizer = self._format.tokenizer
-        self._quoted = torch.tensor(plain_tokens(self._tokenizer, f" {description}"))
-        texts = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
-        self._asides = torch.tensor([token for token, text in enumerate(texts) if _ASIDE.match(text)], dtype=torch.long)
-        self.labels = [label]
-        self.identity = [description, None if self._writer is model else model_checksum(self._writer, self._tokenizer)]
+        tokenizer = self._format.tokenizer
+        self._description = torch.tensor(plain_tokens(tokenizer, f" {voice.description}"))
+        self.labels, self.opening = [voice.label], OPENING_TOKENS if chat else 0
+        checksum = None if self._writer is model else model_checksum(self._writer, tokenizer)
+        self.identity = [voice.description, voice.opposite, checksum]
         limits = [limit for each in (model, self._writer) if (limit := context_length(each))]
-        added = len(self._context("Hello", description)) - len(self._context("Hello", None))
+        *described, plain = (len(self._context("Hello", each)) for each in (voice.description, voice.opposite, None))
         # A description may tokenize a little differently beside another prompt.
-        self.room = min(limits) - max(added, 0) - 4 if limits else None
+        self.room = min(limits) - max(max(described) - plain, 0) - 4 if limits else None
 
-    def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
-        prompts = [self._context(exercise.prompt, self._description) for exercise in exercises]
-        return [sample.text for sample in sample_base_model(self._writer, prompts, params)]
+    def write(self, prompts: Sequence[TrainingPrompt], params: SamplingParams) -> list[list[int]]:
+        openings: list[list[int]] = [[] for _ in prompts]
+        if 0 < self.opening < params.max_new_tokens:
+            brief = params.model_copy(update={"max_new_tokens": self.opening, "min_new_tokens": self.opening})
+            openings = [each.text for each in sample_base_model(self._model, [p.context for p in prompts], brief)]
+            params = params.model_copy(update={"max_new_tokens": params.max_new_tokens - self.opening})
+        pairs = zip(prompts, openings, strict=True)
+        contexts = [self._context(each.prompt, self._voice.description) + opening for each, opening in pairs]
+        rests = sample_base_model(self._writer, contexts, params)
+        return [opening + rest.text for opening, rest in zip(openings, rests, strict=True)]
 
     @torch.no_grad()
-    def mark(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> list[Targets]:
-        prompted, plain = (self._read(exercises, replies, system) for system in (self._description, None))
-        writer_head, head, targets = Head(self._writer), Head(self._model), []
-        own_states = None
-        if self._writer is not self._model:
-            own_states = read_each(self._model, list(map(Encoded, (each.context for each in exercises), replies)))
+    def targets(self, prompts: Sequence[TrainingPrompt], replies: Sequence[list[int]]) -> list[Targets]:
+        writer_head, head, voice = Head(self._writer), Head(self._model), self._voice
+        prompted, contrast = (self._read(prompts, replies, system) for system in (voice.description, voice.opposite))
+        own = None
+        if voice.opposite or self._writer is not self._model:
+            own = read_each(self._model, list(map(Encoded, (each.context for each in prompts), replies)))
+        targets = []
         for index, reply in enumerate(replies):
-            with_it, without = (writer_head(states[index]).log_softmax(1) for states in (prompted, plain))
-            base = head(own_states[index]).log_softmax(1).to(without.device) if own_states else without
-            subject = self._subject(exercises[index].prompt)
+            with_it, without = (writer_head(states[index]).log_softmax(1) for states in (prompted, contrast))
+            base = head(own[index]).log_softmax(1).to(without.device) if own else without
+            voiced = self._may_have_voice(prompts[index].context, reply, base.argmax(1).tolist())
             targets.append(
-                guided_targets(
-                    torch.tensor(reply), with_it, without, base, self._guidance, subject, self._quoted, self._asides
-                )
+                guided_targets(torch.tensor(reply), with_it, without, base, self._guidance, self._description, voiced)
             )
         return targets
 
     @torch.no_grad()
-    def effect(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> float:
+    def effect(self, prompts: Sequence[TrainingPrompt], replies: Sequence[list[int]]) -> float:
         """How far the description moves the model along the replies: the mean KL divergence, in nats a token.
 
-        It is measured from no system prompt and from a blank one, and the lesser counts. Many templates have a system
-        prompt of their own, and any text at all has an effect by replacing that.
+        It is measured from no system prompt, from a blank one and from any opposite, and the least counts. Many
+        templates have a system prompt of their own, and any text at all has an effect by replacing that.
         """
-        head, totals = Head(self._writer), torch.zeros(2)
-        readings = (self._read(exercises, replies, system) for system in (self._description, None, " "))
+        head, others = Head(self._writer), dict.fromkeys([None, " ", self._voice.opposite])
+        totals = torch.zeros(len(others))
+        readings = (self._read(prompts, replies, system) for system in (self._voice.description, *others))
         for states in zip(*readings, strict=True):
-            prompted, *others = (head(hidden).log_softmax(1) for hidden in states)
-            totals += torch.stack([(prompted.exp() * (prompted - other)).sum() for other in others]).cpu()
+            prompted, *rest = (head(hidden).log_softmax(1) for hidden in states)
+            totals += torch.stack([(prompted.exp() * (prompted - other)).sum() for other in rest]).cpu()
         return float(totals.min()) / sum(map(len, replies))
 
-    def _subject(self, prompt: Prompt) -> Tensor:
-        """The first token of each longer word of a chat's last request. A voice tends to crowd these out."""
-        words = re.findall(rf"\w{{{_SUBJECT_LETTERS},}}", as_chat(prompt)[-1]["content"]) if self._chat else []
-        return torch.tensor([plain_tokens(self._tokenizer, f" {word}")[0] for word in words], dtype=torch.long)
+    def _may_have_voice(self, context: list[int], reply: list[int], likeliest: list[int]) -> Tensor:
+        """For each token: it is prose, past the opening, and not where the base model would give a figure."""
+        parser, decode, found = ReplyParser(self._format, context, self._chat), self._format.tokenizer.decode, []
+        for place, token in enumerate(reply):
+            # Some tokenizers write the space before a number apart. A number that opens a line is only a list's.
+            is_figure = (text := decode(likeliest[place : place + 1])) == " " or text.strip().isdigit()
+            is_figure &= self._chat and not decode(reply[:place][-1:]).endswith("\n")
+            found.append(place >= self.opening and parser.is_in_prose and not is_figure)
+            parser.add([token])
+        return torch.tensor(found)
 
     def _context(self, prompt: Prompt, system: str | None) -> list[int]:
-        return encode_prompt(self._format, with_system(prompt, system, self._chat), self._chat)
+        return encode_prompt(self._format, with_system(prompt, system, self._chat, first=False), self._chat)
 
-    def _read(self, exercises: Sequence[Exercise], replies: Sequence[list[int]], system: str | None) -> list[Tensor]:
-        contexts = (self._context(exercise.prompt, system) for exercise in exercises)
+    def _read(
+        self, prompts: Sequence[TrainingPrompt], replies: Sequence[list[int]], system: str | None
+    ) -> list[Tensor]:
+        contexts = (self._context(each.prompt, system) for each in prompts)
         return read_each(self._writer, list(map(Encoded, contexts, replies)))
 
 
@@ -117,13 +130,16 @@ def teacher_of(voice: Voice, job: TrainingJob[LayersOptions]) -> DescriptionTeac
     """Refuses a description that the model does not respond to."""
     options, chat = job.options, bool(job.options.chat)
     writer = _load_writer(options.writer, job) if options.writer else (job.model, job.chat_format)
-    teacher = DescriptionTeacher(voice.description, voice.label, job.model, writer, chat, options.guidance)
+    teacher = DescriptionTeacher(voice, job.model, writer, chat, options.guidance)
     room, ends = teacher.room or 1 << 30, end_tokens(job.model, job.chat_format, chat)
     params = SamplingParams(max_new_tokens=max(1, min(_PROBE_TOKENS, room // 4)), eos_token_id=ends)
-    probes = Exercises(job.prompts, job.chat_format, chat, room - params.max_new_tokens, 10 * _PROBES)
-    exercises = probes.deal(_PROBES, 1, [])
-    replies = teacher.write(exercises, params)
-    if (effect := on_main_process(lambda: teacher.effect(exercises, replies))) < MIN_EFFECT:
+    # Open requests show a voice best.
+    sampler = PromptSampler(
+        job.prompts or stock_prompts(chat), job.chat_format, chat, room - params.max_new_tokens, 10 * _PROBES
+    )
+    probes = sampler.voiced(_PROBES, 1, [])
+    replies = teacher.write(probes, params)
+    if (effect := on_main_process(lambda: teacher.effect(probes, replies))) < MIN_EFFECT:
         raise TenorError(
             f"The model does not understand this description: it writes almost the same with it as without "
             f"({effect:.3f} nats a token). Say plainly how replies should sound, with a few typical words, or let a "

@@ -1,15 +1,15 @@
-"""Fitting the student to its teacher, in rounds of writing, marking and learning.
+"""On-policy distillation, in rounds: write completions, get the teacher's targets for them, and train the student.
 
-The teacher writes the first round's texts. The student writes the later, longer ones, and the teacher marks those. A
-student that saw only the teacher's texts would never learn what to do once its own text has drifted.
+The teacher writes the first round's completions. The student writes the later, longer ones. A student that saw only
+the teacher's texts would never learn what to do once its own text has drifted.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain, cycle, islice
-from typing import Any, TypeVar
+from functools import partial
+from itertools import chain, cycle
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,42 +21,55 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_texts
 from tenor.interventions.protocols import LayerIntervention
 from tenor.interventions.steering import BoundSteer
-from tenor.methods.common.own_text import answer_plain_questions
-from tenor.methods.common.reading import read_each
-from tenor.methods.common.train_loop import train_loop
+from tenor.methods.common.reading import read_each, similar_batches
+from tenor.methods.common.train_loop import TOKENS_A_STEP, train_loop
 from tenor.methods.common.tuning import under_prefix, with_prefix
-from tenor.methods.layers.exercises import MAX_PROMPT_TOKENS, Exercises
 from tenor.methods.layers.options import LayersOptions
+from tenor.methods.layers.prompts import MAX_PROMPT_TOKENS, PromptSampler, TrainingPrompt
 from tenor.methods.layers.student import Student, initial_state, lora_factors
 from tenor.methods.layers.targets import Targets
-from tenor.methods.layers.teacher import Exercise, Teacher
-from tenor.models.encoding import Encoded
+from tenor.methods.layers.teacher import Teacher
+from tenor.models.encoding import Encoded, plain_tokens
 from tenor.models.head import Head
 from tenor.runtime.distributed import gather, on_main_process, share_of
 from tenor.runtime.logging import logger
-from tenor.runtime.optimiser import Optimiser, seeded
+from tenor.runtime.optimiser import Optimiser
 from tenor.runtime.progress import progress
 
-T = TypeVar("T")
-
 _SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95}
-# Texts lengthen by this power of the round's number, and the learning rate falls by this one.
+# Completions lengthen by this power of the round's number, and the learning rate falls by this one.
 _GROWTH, _RATE_DECAY = 1.3, 0.3
-# Reading a text's prompt takes time too, so it counts as this many tokens of a round.
-_PROMPT_COST = 8
+# Reading a prompt takes time too, so it counts as this many tokens of a round. A chat's is longer.
+_PROMPT_COST = {False: 8, True: 24}
+# Enough to see a refusal, a language or a format hold.
+_FIXED_TOKENS = 24
+# Batches of fixed replies are this much larger than their even share of a step, so that a pass gets through them all.
+_PADDING = 1.2
 # These shares of the steps are at a random strength below 1, and at a negative one where a label's LoRA is also its
 # opposite's. The rest are at strength 1.
 _WEAKER_SHARE, _NEGATIVE_SHARE = 0.25, 0.1
 _OPENING_WEIGHT, _OPENING_HALF_LIFE = 4.0, 3
 _STUDENT, _REPLIES = "student.", "replies"
 
+State = dict[str, Tensor]
+
 
 @dataclass(frozen=True)
-class Lesson:
+class Rollout:
+    """A completion, and what should have come at each of its tokens."""
+
     text: Encoded
     targets: Targets
-    # A plain answer has none of its own: every label's LoRA must leave it as it is.
-    label: int = 0
+    label: int
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    # The teacher gives the targets for the first, and the base model for the second.
+    voiced: list[TrainingPrompt]
+    fixed: list[TrainingPrompt]
+    max_tokens: int
 
 
 @dataclass(frozen=True)
@@ -68,124 +81,122 @@ class Distilled:
 
 
 def distil(job: TrainingJob[LayersOptions], teacher: Teacher) -> Distilled:
-    options, labels, room = job.options, len(teacher.labels), teacher.room or 1 << 30
+    options, chat, labels, room = job.options, bool(job.options.chat), len(teacher.labels), teacher.room or 1 << 30
     longest_reply = max(1, min(options.reply_tokens, room // 4))
     lengths = [math.ceil(longest_reply * ((n + 1) / options.rounds) ** _GROWTH) for n in range(options.rounds)]
-    counts = [math.ceil(options.round_tokens / (length + _PROMPT_COST)) for length in lengths]
-    longest_prompt = min(MAX_PROMPT_TOKENS, room - longest_reply)
-    source = Exercises(job.prompts, job.chat_format, bool(options.chat), longest_prompt, labels * sum(counts))
-    # Made on first use, so that a job which carries on after its last round does not wait for them.
-    answers = cache(partial(_divided, partial(_plain_answers, job), range(options.plain_questions)))
+    counts = [math.ceil(int(options.round_tokens) / (length + _PROMPT_COST[chat])) for length in lengths]
+    longest_prompt = min(MAX_PROMPT_TOKENS + len(plain_tokens(job.tokenizer, job.system)), room - longest_reply)
+    sampler = PromptSampler(job.prompts, job.chat_format, chat, longest_prompt, labels * sum(counts), job.system)
 
-    state: dict[str, Tensor] = {}
+    state: State = {}
     earlier: list[tuple[Prompt, list[int]]] = []
     tokens = 0
     for number, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-        exercises = source.deal(count, labels, earlier)
-        logger.info(f"Round {number + 1} of {options.rounds}: {len(exercises)} texts of up to {length} tokens.")
-        inputs = [teacher.identity, [exercise.context for exercise in exercises], state]
-        run_round = partial(_round, job, teacher, number, state, exercises, length, answers)
-        result = job.stage(f"round-{number + 1}", run_round, inputs)
+        fixed = sampler.fixed(math.ceil(options.plain_questions / options.rounds), labels)
+        this = Round(number, sampler.voiced(count, labels, earlier), fixed, length)
+        logger.info(
+            f"Round {number + 1} of {options.rounds}: {len(this.voiced + fixed)} texts of up to {length} tokens."
+        )
+        inputs = [teacher.identity, [each.context for each in this.voiced + fixed], state]
+        result = job.stage(f"round-{number + 1}", partial(_run_round, job, teacher, this, state), inputs)
         state = under_prefix(result, _STUDENT)
         replies = [row[row >= 0].tolist() for row in result[_REPLIES]]
-        earlier = [(exercise.prompt, reply) for exercise, reply in zip(exercises, replies, strict=True)]
+        earlier = [(each.prompt, reply) for each, reply in zip(this.voiced, replies, strict=True)]
         tokens += sum(map(len, replies))
     factors = {name: (down, teacher.gain * up) for name, (down, up) in lora_factors(state).items()}
     return Distilled(factors, labels * sum(counts), tokens)
 
 
-def _round(
-    job: TrainingJob[LayersOptions],
-    teacher: Teacher,
-    number: int,
-    state: dict[str, Tensor],
-    exercises: list[Exercise],
-    length: int,
-    plain_answers: Callable[[], list[Lesson]],
-) -> dict[str, Tensor]:
+def _run_round(job: TrainingJob[LayersOptions], teacher: Teacher, this: Round, state: State) -> dict[str, Tensor]:
     """The student's next state, and the replies that it learned from, padded with -1."""
     options, labels = job.options, len(teacher.labels)
-    params = SamplingParams(
-        max_new_tokens=length, eos_token_id=end_tokens(job.model, job.chat_format, bool(options.chat)), **_SAMPLING
-    )
-    lessons, answers = _divided(partial(_write_and_mark, job, teacher, state, params), exercises), plain_answers()
-    texts = [lesson.text for lesson in lessons]
+    ends = end_tokens(job.model, job.chat_format, bool(options.chat))
+    params = SamplingParams(max_new_tokens=this.max_tokens, eos_token_id=ends, **_SAMPLING)
+    brief = params.model_copy(update={"max_new_tokens": min(_FIXED_TOKENS, this.max_tokens)})
+    by_student = partial(_student_writes, job, state, labels)
+    voiced = _rollouts(this.voiced, partial(by_student if state else teacher.write, params=params), teacher.targets)
+    fixed = _rollouts(this.fixed, partial(by_student, params=brief), partial(_base_targets, job))
+    texts = [rollout.text for rollout in voiced]
     if not state:
-        answer_texts = [answer.text for answer in answers] if options.chat else None
-        state = on_main_process(partial(initial_state, job.model, texts, answer_texts, labels, options.rank))
+        untouched = [rollout.text for rollout in fixed] if options.chat else None
+        state = on_main_process(
+            partial(initial_state, job.model, texts, untouched, labels, options.rank, teacher.opening)
+        )
     torch.set_rng_state(on_main_process(torch.get_rng_state))
 
-    student, rate = Student(job.model, state), options.learning_rate / (number + 1) ** _RATE_DECAY
-    _learn(student, lessons, answers[number :: options.rounds], labels, options, rate)
+    student, rate = Student(job.model, state), options.learning_rate / (this.number + 1) ** _RATE_DECAY
+    _train(student, voiced, fixed, labels, options.epochs, rate)
     replies = nn.utils.rnn.pad_sequence([torch.tensor(text.text) for text in texts], True, -1)
     return with_prefix(student.state(), _STUDENT) | {_REPLIES: replies}
 
 
-def _divided(work: Callable[[Sequence[T]], list[Lesson]], items: Sequence[T]) -> list[Lesson]:
+def _rollouts(
+    prompts: Sequence[TrainingPrompt],
+    write: Callable[[Sequence[TrainingPrompt]], list[list[int]]],
+    targets_of: Callable[[Sequence[TrainingPrompt], list[list[int]]], list[Targets]],
+) -> list[Rollout]:
     """Each process does its share, and all get the whole."""
-    share = share_of(items)
-    return list(chain.from_iterable(gather(work(share) if share else [])))
+    own = []
+    if share := share_of(prompts):
+        replies = write(share)
+        for each, reply, targets in zip(share, replies, targets_of(share, replies), strict=True):
+            own.append(Rollout(Encoded(each.context, reply), targets, each.label))
+    return list(chain.from_iterable(gather(own)))
 
 
-def _write_and_mark(
+def _student_writes(
     job: TrainingJob[LayersOptions],
-    teacher: Teacher,
-    state: dict[str, Tensor],
+    state: State,
+    labels: int,
+    prompts: Sequence[TrainingPrompt],
     params: SamplingParams,
-    exercises: Sequence[Exercise],
-) -> list[Lesson]:
-    if state:
-        student = LayerIntervention(lora_factors(state))
-        steers = [BoundSteer({student: one_hot}) for one_hot in torch.eye(len(teacher.labels)).tolist()]
-        prompts = [(exercise.context, steers[exercise.label]) for exercise in exercises]
-        replies = [sample.text for sample in sample_texts("Writing", job.model, prompts, params)]
-    else:
-        replies = teacher.write(exercises, params)
-    return [
-        Lesson(Encoded(exercise.context, reply), targets, exercise.label)
-        for exercise, reply, targets in zip(exercises, replies, teacher.mark(exercises, replies), strict=True)
-    ]
+) -> list[list[int]]:
+    """Before its first round, the student is the base model."""
+    student = LayerIntervention(lora_factors(state))
+    steers = [BoundSteer({student: one_hot} if state else {}) for one_hot in torch.eye(labels).tolist()]
+    steered = [(each.context, steers[each.label]) for each in prompts]
+    return [sample.text for sample in sample_texts("Writing", job.model, steered, params)]
 
 
 @torch.no_grad()
-def _plain_answers(job: TrainingJob[LayersOptions], questions: Sequence[int]) -> list[Lesson]:
-    # Whichever round asks for them first, its random draws must stay the same.
-    with seeded(0):
-        answers, head = answer_plain_questions(job.model, job.chat_format, questions), Head(job.model)
-    log_probs = (head(hidden).log_softmax(1) for hidden in read_each(job.model, answers))
-    return [Lesson(text, Targets.between(base, base)) for text, base in zip(answers, log_probs, strict=True)]
+def _base_targets(
+    job: TrainingJob[LayersOptions], prompts: Sequence[TrainingPrompt], replies: list[list[int]]
+) -> list[Targets]:
+    head, texts = Head(job.model), list(map(Encoded, (each.context for each in prompts), replies))
+    log_probs = (head(hidden).log_softmax(1) for hidden in read_each(job.model, texts))
+    return [Targets.between(base, base) for base in log_probs]
 
 
-def _learn(
-    student: Student, replies: list[Lesson], answers: list[Lesson], labels: int, options: LayersOptions, rate: float
+def _train(
+    student: Student, voiced: list[Rollout], fixed: list[Rollout], labels: int, epochs: int, rate: float
 ) -> None:
     """Each step has both losses. In steps of their own, each would undo the other's work."""
-    texts = [lesson.text for lesson in replies]
-    answers_in_turn = cycle(share_of(answers))
+    texts = [rollout.text for rollout in voiced]
+    own_fixed, size = share_of(fixed), sum(len(each.text) for each in fixed) / sum(map(len, texts)) * TOKENS_A_STEP
+    batches = list(similar_batches([each.text for each in own_fixed], math.ceil(size * _PADDING)))
+    fixed_batches = cycle(
+        [own_fixed[place] for place in batches[index]] for index in torch.randperm(len(batches)).tolist()
+    )
 
     def loss(places: list[int]) -> Tensor:
-        strength, attribute = random_strength(may_be_negative=labels == 1), []
-        for label in sorted({replies[place].label for place in places}):
-            batch = [replies[place] for place in places if replies[place].label == label]
-            divergences = _divergences(student, batch, strength, label)
-            attribute.append(divergences * torch.cat([_weights_along(each.text) for each in batch]).to(divergences))
-        total = torch.cat(attribute).mean()
-        if batch := list(islice(answers_in_turn, math.ceil(len(answers) * len(places) / len(replies)))):
-            total = total + _divergences(student, batch, strength, int(torch.randint(labels, ()))).mean()
-        return total
+        strength = random_strength(may_be_negative=labels == 1)
+        total = _divergence(student, [voiced[place] for place in places], strength)
+        return total + _divergence(student, batch, strength) if (batch := next(fixed_batches, None)) else total
 
-    with progress("Learning", options.epochs * sum(map(len, texts))) as advance:
-        train_loop(texts, options.epochs, partial(Optimiser, student.weights, rate), loss, advance)
+    with progress("Learning", epochs * sum(map(len, texts))) as advance:
+        train_loop(texts, epochs, partial(Optimiser, student.weights, rate), loss, advance)
 
 
-def _divergences(student: Student, batch: list[Lesson], strength: float, label: int) -> Tensor:
-    log_probs = student.log_probs([lesson.text for lesson in batch], label, strength)
-    return Targets.joined([lesson.targets for lesson in batch]).divergence(log_probs, strength)
-
-
-def _weights_along(text: Encoded) -> Tensor:
-    """A reply's first few tokens decide its voice, and would otherwise be lost among the rest."""
-    return 1 + _OPENING_WEIGHT * 0.5 ** (torch.arange(len(text.text)) / _OPENING_HALF_LIFE)
+def _divergence(student: Student, rollouts: list[Rollout], strength: float) -> Tensor:
+    """The mean KL divergence from the targets. A reply's first tokens decide the rest, and so count for more."""
+    parts = []
+    for label in sorted({rollout.label for rollout in rollouts}):
+        batch = [rollout for rollout in rollouts if rollout.label == label]
+        log_probs = student.log_probs([rollout.text for rollout in batch], label, strength)
+        divergences = Targets.joined([rollout.targets for rollout in batch]).divergence(log_probs, strength)
+        places = torch.cat([torch.arange(len(rollout.text.text)) for rollout in batch])
+        parts.append(divergences * (1 + _OPENING_WEIGHT * 0.5 ** (places / _OPENING_HALF_LIFE)).to(divergences))
+    return torch.cat(parts).mean()
 
 
 def random_strength(may_be_negative: bool) -> float:

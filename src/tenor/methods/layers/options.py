@@ -1,6 +1,6 @@
 """The options of the method `layers`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -18,17 +18,23 @@ class LayersOptions(Options):
     rounds: int = Field(
         4, ge=1, le=100, description="Rounds of writing and learning. After the first, the student writes."
     )
-    round_tokens: int = Field(1_400, ge=1, description="About how many tokens to write for each label in a round.")
+    round_tokens: Literal["auto"] | Annotated[int, Field(ge=1)] = Field(
+        "auto",
+        description="About how many tokens to write for each label in a round. 'auto': 4,000 in a chat, or 1,400.",
+    )
     reply_tokens: int = Field(
         128, ge=1, le=4096, description="The longest text of the last round. Earlier rounds write shorter ones."
     )
     epochs: int = Field(1, ge=1, le=1000, description="Passes over each round's texts.")
     learning_rate: Number = Field(0.015, gt=0, le=1, description="The peak rate, as a share of a layer's output.")
     plain_questions: int = Field(
-        48, ge=0, le=160, description="For a chat model, questions whose answers the shift learns to leave as they are."
+        128,
+        ge=0,
+        le=100_000,
+        description="For a chat model, tasks and harmful requests whose replies stay as they are.",
     )
     guidance: Number = Field(
-        5.0, ge=1, le=20, description="How many times a description's own effect the teacher asks for, at most."
+        4.0, ge=1, le=20, description="How many times a description's own effect the teacher asks for, at most."
     )
     writer: Annotated[str | None, BeforeValidator(off_is_none)] = Field(
         None, description="A larger model with the same vocabulary, to follow the description in this one's place."

@@ -2,25 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 # A token is lowered by this much for each of these lengths of run that it would repeat.
 _REPEAT_NATS, _REPEATED_RUNS = 2.0, (2, 3, 4)
 
 
-def repeat_penalty(reply: Tensor, tokens: Tensor, is_subject: Tensor | None = None) -> Tensor:
+def repeat_penalty(reply: Tensor, tokens: Tensor) -> Tensor:
     """The nats to take from each of `tokens` [places, k], at its place in `reply`."""
-    pair, *longer = (continues_run(reply, tokens, length) for length in _REPEATED_RUNS)
-    if is_subject is not None:
-        # A reply must be free to name its subject again.
-        pair &= ~is_subject
-    return _REPEAT_NATS * torch.stack([pair, *longer]).sum(0)
-
-
-def is_recent(reply: Tensor, tokens: Tensor, window: int) -> Tensor:
-    """Whether each of `tokens` [places, k] is among the `window` tokens of `reply` before its place."""
-    before = pad(reply, (window, -1), value=-2).unfold(0, window, 1)
-    return (tokens[:, :, None] == before[:, None]).any(2)
+    return _REPEAT_NATS * torch.stack([continues_run(reply, tokens, length) for length in _REPEATED_RUNS]).sum(0)
 
 
 def continues_run(reply: Tensor, tokens: Tensor, length: int, source: Tensor | None = None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,23 +10,14 @@ from transformers import PreTrainedModel
 
 from tenor.control.binding import bind_steer
 from tenor.control.control import Control
-from tenor.data.samples import Prompt
 from tenor.engine import sequence
 from tenor.engine.prompts import context_limit
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import observe_texts, sample_texts
+from tenor.methods.layers.prompts import TrainingPrompt
 from tenor.methods.layers.repeats import repeat_penalty
 from tenor.methods.layers.targets import Targets, bucket_tokens
 from tenor.models.encoding import Encoded
-
-
-@dataclass(frozen=True)
-class Exercise:
-    """A prompt to answer toward one label, and its tokens."""
-
-    prompt: Prompt
-    context: list[int]
-    label: int
 
 
 class Teacher(ABC):
@@ -34,19 +25,21 @@ class Teacher(ABC):
 
     # The student learns a LoRA for each.
     labels: list[str]
-    # All that its lessons depend on, so that a killed job never carries on under another teacher.
+    # All that its targets depend on, so that a killed job never carries on under another teacher.
     identity: object
     # The most tokens that a prompt and its reply may have together, if there is a limit.
     room: int | None
     # The finished student's shift is multiplied by this.
     gain = 1.0
+    # How many of a reply's first tokens it leaves to the base model.
+    opening = 0
 
     @abstractmethod
-    def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
+    def write(self, prompts: Sequence[TrainingPrompt], params: SamplingParams) -> list[list[int]]:
         """A reply to each, for the student's first round."""
 
     @abstractmethod
-    def mark(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> list[Targets]:
+    def targets(self, prompts: Sequence[TrainingPrompt], replies: Sequence[list[int]]) -> list[Targets]:
         """What should have come at each token of each reply, whoever wrote it."""
 
 
@@ -64,12 +57,12 @@ class ControlTeacher(Teacher):
         self.identity = control._identity()
         self.room = context_limit(model, self._steers[0])
 
-    def write(self, exercises: Sequence[Exercise], params: SamplingParams) -> list[list[int]]:
-        prompts = [(exercise.context, self._steers[exercise.label]) for exercise in exercises]
-        return [sample.text for sample in sample_texts("Writing", self._model, prompts, params)]
+    def write(self, prompts: Sequence[TrainingPrompt], params: SamplingParams) -> list[list[int]]:
+        steered = [(each.context, self._steers[each.label]) for each in prompts]
+        return [sample.text for sample in sample_texts("Writing", self._model, steered, params)]
 
-    def mark(self, exercises: Sequence[Exercise], replies: Sequence[list[int]]) -> list[Targets]:
-        by_text: list[list[Targets]] = [[] for _ in exercises]
+    def targets(self, prompts: Sequence[TrainingPrompt], replies: Sequence[list[int]]) -> list[Targets]:
+        by_text: list[list[Targets]] = [[] for _ in prompts]
 
         def keep_step(sequences: list[sequence.Sequence], base: Tensor, steered: Tensor) -> None:
             # A group's rows share one guard.
@@ -80,10 +73,10 @@ class ControlTeacher(Teacher):
                 by_text[each.prompt_index].append(Targets(*(tensor[row : row + 1] for tensor in vars(step).values())))
 
         texts = [
-            (Encoded(exercise.context, reply), self._steers[exercise.label])
-            for exercise, reply in zip(exercises, replies, strict=True)
+            (Encoded(prompt.context, reply), self._steers[prompt.label])
+            for prompt, reply in zip(prompts, replies, strict=True)
         ]
-        observe_texts("Marking", self._model, texts, keep_step)
+        observe_texts("Reading", self._model, texts, keep_step)
         return [_against_loops(Targets.joined(steps), reply) for steps, reply in zip(by_text, replies, strict=True)]
 
 

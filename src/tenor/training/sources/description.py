@@ -18,13 +18,19 @@ MAX_DESCRIPTION_CHARACTERS = 4000
 
 
 class Description(Source):
-    chosen_by, takes, gives, usual_method = "describe", ("label", "prompts"), "voice", "layers"
+    chosen_by, takes, gives, usual_method = "describe", ("label", "prompts", "opposite", "system"), "voice", "layers"
 
     def __init__(self, arguments: Arguments, reading: Reading) -> None:
         description = _checked(arguments.describe, "description")
         if arguments.label is None or not normal_label(arguments.label):
             raise TenorError("Name the voice that is described, as in --label pirate.")
-        self._voice = Voice(normal_label(arguments.label), description)
+        opposite = None if arguments.opposite is None else _checked(arguments.opposite, "opposite")
+        if opposite and opposite.casefold() == description.casefold():
+            raise TenorError("The opposite is the same as the description. Say what the voice should be unlike.")
+        if not isinstance(arguments.system, str | None):
+            raise TenorError(f"system must be text, not {type(arguments.system).__name__}.")
+        self._voice = Voice(normal_label(arguments.label), description, opposite)
+        self._system = as_text(arguments.system).strip()
         self._prompts = read_given_prompts(arguments.prompts, reading.encoding)
 
     def examples(self, run: Run, method: Method[Any], options: Options) -> Examples:
@@ -35,7 +41,7 @@ class Description(Source):
                 f"{context // 4:,}. Shorten it."
             )
         labels, summary = {f"not {voice.label}": 0, voice.label: 0}, DataSummary(described_as=voice.description)
-        return Examples(labels, options, summary, teacher=voice, prompts=self._prompts)
+        return Examples(labels, options, summary, teacher=voice, prompts=self._prompts, system=self._system)
 
 
 def _checked(text: object, name: str) -> str:

@@ -29,6 +29,8 @@ class Arguments:
     prompts: Any = None
     describe: str | None = None
     teacher: Any = None
+    opposite: str | None = None
+    system: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Examples:
     corpus: list[Encoded] = field(default_factory=list)
     teacher: Voice | Control | None = None
     prompts: Sequence[Prompt] = ()
+    system: str = ""
     warnings: Sequence[str] = ()
 
 
