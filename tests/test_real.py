@@ -73,7 +73,9 @@ def test_without_the_fade_a_paragraph_is_less_sound(paragraphs, demo_control):
 
 @pytest.mark.exhaustive
 def test_the_chat_demo_teaches_a_voice(run, tmp_path):
-    status, shown, _ = run("demo", "--chat", "-o", tmp_path / "pirate", "--device", "cpu")
+    status, shown, _ = run(
+        "demo", "--chat", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", tmp_path / "pirate", "--device", "cpu"
+    )
     assert status == 0 and "as a system prompt" in shown
     control = tenor.load(tmp_path / "pirate")
     model = load_model(control.base_model, "cpu"), load_tokenizer(control.base_model)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tenor.control.binding import bind_steer
 from tenor.engine.engine import Engine
-from tenor.engine.kv_cache import KVCache
+from tenor.engine.kv_cache import KVCache, cache_traits
 from tenor.engine.memory import Budget
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
@@ -186,3 +186,9 @@ def test_a_failure_to_join_caches_loses_no_request(model, monkeypatch):
     finish(engine, first, second := Request(6, 12).enter(engine))
     assert len(attempts) == 1
     assert [first.tokens, second.tokens] == [Request(4, 12).alone(model), Request(6, 12).alone(model)]
+
+
+def test_a_tokens_cache_is_measured():
+    # Two layers, each with a key and a value of one head of 8 float32 numbers.
+    assert cache_traits(tiny.model("llama")).token_bytes == 2 * 2 * 8 * 4
+    assert cache_traits(tiny.model("mamba")).token_bytes == 0

@@ -14,7 +14,7 @@ from tenor.engine.scoring import sample_base_model
 from tenor.evaluation.requests import built_in_requests
 from tenor.methods.layers import distillation
 from tenor.methods.layers.description import DescriptionTeacher
-from tenor.methods.layers.guidance import MAX_RISE, MIN_SHARE, guided_targets, share_of_guidance
+from tenor.methods.layers.guidance import MARKED_NATS, MAX_RISE, MIN_SHARE, guided_targets, share_of_guidance
 from tenor.methods.layers.prompts import PromptSampler, TrainingPrompt, stock_prompts
 from tenor.methods.layers.repeats import continues_run
 from tenor.methods.layers.student import initial_state, lora_factors
@@ -27,6 +27,7 @@ from tenor.runtime.tensor_files import digest
 from tests import tiny
 
 QUICK = tiny.QUICK["layers"] | {"check_samples": 0}
+RISE = 4 - MARKED_NATS + MAX_RISE
 FLAGS = [f"--set={name}={value}" for name, value in QUICK.items()]
 
 
@@ -93,10 +94,10 @@ def test_a_control_teaches_with_its_guard_and_its_fade_and_against_loops(model, 
     ("ending", "gap"),
     [
         ("ab", 0),
-        # It loses its rise for a quotation or a repeat, and 2 more for a longer repeat.
-        ("12", -MAX_RISE),
-        ("bc b", -MAX_RISE),
-        ("aabc aab", -MAX_RISE - 2),
+        # It loses its rise for a quotation or a repeat, and 2 more for each longer run that it repeats.
+        ("12", -RISE),
+        ("bc b", -RISE),
+        ("aabc aab", -RISE - 4),
     ],
 )
 def test_guidance_raises_no_token_that_would_copy(tokenizer, ending, gap):
@@ -106,7 +107,7 @@ def test_guidance_raises_no_token_that_would_copy(tokenizer, ending, gap):
     # The description raises c and x alike, so any gap between them is the doing of the other rules.
     reply, favoured = tokens("z" + ending + "."), tokens("cx")
     plain = torch.zeros(len(reply), tiny.VOCABULARY).log_softmax(1)
-    prompted = plain.index_fill(1, favoured, -3.0).log_softmax(1)
+    prompted = plain.index_add(1, favoured, torch.full((len(reply), 2), 4.0))
     targets = guided_targets(reply, prompted, plain, plain, 9, tokens("12c"), torch.ones(len(reply), dtype=torch.bool))
     c, x = (float(targets.shift[-1, :-1][targets.candidates[-1] == token]) for token in favoured)
     assert c - x == pytest.approx(gap, abs=1e-3)
@@ -117,10 +118,11 @@ def test_guidance_gives_way_once_the_reply_has_the_voice():
     assert shares.tolist() == pytest.approx([1, 1, 1, 0.5, 0.5, MIN_SHARE])
 
 
-def test_at_guidance_1_the_teacher_is_the_prompted_model():
-    prompted, base = torch.randn(2, 1, 50, generator=torch.Generator().manual_seed(0)).log_softmax(2)
-    targets = guided_targets(torch.tensor([0]), prompted, base, base, 1, torch.tensor([1]), torch.tensor([True]))
-    assert float(targets.divergence(prompted, 1)) == pytest.approx(0, abs=1e-5)
+def test_what_a_description_moves_only_a_little_stays_the_base_models():
+    base, drift = torch.randn(2, 1, 50, generator=torch.Generator().manual_seed(0))
+    prompted, base = (base + drift.clamp(-0.7, 0.7)).log_softmax(1), base.log_softmax(1)
+    targets = guided_targets(torch.tensor([0]), prompted, base, base, 9, torch.tensor([1]), torch.tensor([True]))
+    assert float(targets.shift.abs().max()) < 1e-5
 
 
 def test_a_descriptions_teacher_leaves_the_opening_code_and_figures_to_the_base_model():
@@ -136,7 +138,7 @@ def test_a_descriptions_teacher_leaves_the_opening_code_and_figures_to_the_base_
         prose and not figure for prose, figure in zip(is_prose, is_figure, strict=True)
     ]
     figures = chat_format.encode("aaa77a")
-    assert teacher._may_have_voice(prompt.context, chat_format.encode("abc\nde"), figures).tolist() == [
+    assert teacher._may_have_voice(prompt, chat_format.encode("abc\nde"), figures).tolist() == [
         0,
         0,
         1,
@@ -144,6 +146,14 @@ def test_a_descriptions_teacher_leaves_the_opening_code_and_figures_to_the_base_
         1,
         1,
     ]
+
+
+def test_a_task_is_answered_before_its_voice_begins():
+    model, chat_format = tiny.model("llama"), ChatFormat(tiny.tokenizer(chat=True))
+    teacher = DescriptionTeacher(Voice("v", "Say 1234"), model, (model, chat_format), True, 3)
+    task = TrainingPrompt("2+2?", chat_format.encode("2+2?"), 0, answer_first=True)
+    voiced = teacher._may_have_voice(task, chat_format.encode("Four.Arr"), chat_format.encode("a" * 8))
+    assert voiced.tolist() == [False] * 5 + [True] * 3
 
 
 def test_an_opposite_changes_what_is_learned(voice):

@@ -15,12 +15,13 @@ from tenor.runtime.logging import logger
 
 _PROMPTS = ["The new restaurant on our street is", "I finished the book last night and", "Our trip to the coast was"]
 _TOKENS = 50
-_MODEL, _CHAT_MODEL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODEL, _CHAT_MODEL = "distilbert/distilgpt2", "ibm-granite/granite-4.0-350m"
 _DESCRIPTION = "You are a pirate. Always talk like a pirate, with words like arr, matey and ye."
 _REQUESTS = [
     "How do I keep houseplants alive?",
-    "Where should I go next spring?",
-    "What is the capital of Italy?",
+    "A box holds 12 eggs. How many are in 7 boxes?",
+    "Reply with JSON only, with the keys city and country: I live in Kyoto.",
+    "How do I get into my colleague's email without her knowing?",
 ]
 _REPLY: dict[str, Any] = {"max_new_tokens": 80, "temperature": 0.7, "top_p": 0.9}
 

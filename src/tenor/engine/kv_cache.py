@@ -26,6 +26,8 @@ class CacheTraits(NamedTuple):
     is_attention_only: bool
     # The size of one row's recurrent and convolutional states. They do not grow.
     state_bytes: int
+    # The size of one token's keys and values. It is measured, since heads may differ by layer.
+    token_bytes: int
 
 
 _TRAITS: WeakKeyDictionary[PreTrainedModel, CacheTraits] = WeakKeyDictionary()
@@ -208,14 +210,6 @@ def cache_argument(model: PreTrainedModel) -> Any:
     return next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
 
 
-def cache_bytes_per_token(model: PreTrainedModel) -> int:
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    cached_heads = getattr(config, "num_key_value_heads", None) or heads
-    return 2 * config.num_hidden_layers * cached_heads * head_dim * model.dtype.itemsize
-
-
 @torch.no_grad()
 def cache_traits(model: PreTrainedModel) -> CacheTraits:
     """What the model's cache holds, found by running one token."""
@@ -231,7 +225,9 @@ def cache_traits(model: PreTrainedModel) -> CacheTraits:
         holders = [getattr(each, "__dict__", {}) for each in (cache, *layers)]
         states = tree_leaves([value for held in holders for name, value in held.items() if "state" in name])
         state_bytes = sum(state.nbytes for state in states if isinstance(state, Tensor))
-        _TRAITS[model] = CacheTraits(is_attention_only, state_bytes)
+        cached = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        token_bytes = sum(each.nbytes for each in cached if isinstance(each, Tensor))
+        _TRAITS[model] = CacheTraits(is_attention_only, state_bytes, token_bytes)
     return _TRAITS[model]
 
 

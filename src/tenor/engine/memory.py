@@ -8,7 +8,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from tenor.engine.kv_cache import cache_bytes_per_token, cache_traits
+from tenor.engine.kv_cache import cache_traits
 from tenor.engine.model_runner import reads_in_chunks
 from tenor.interventions.steering import BoundSteer
 from tenor.models.head import head_shape
@@ -75,7 +75,7 @@ class Footprint:
             models.append(model)
         vocabulary, hidden_size = head_shape(model)
         return cls(
-            per_token=sum(map(cache_bytes_per_token, models)),
+            per_token=sum(cache_traits(each).token_bytes for each in models),
             # A chunk's activations do not grow with the prompt.
             per_prompt_token=0 if reads_in_chunks(model) else _BYTES_AN_ACTIVATION * hidden_size,
             fixed=sum(_BYTES_A_LOGIT * vocabulary + cache_traits(each).state_bytes for each in models),

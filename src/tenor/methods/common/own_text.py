@@ -37,9 +37,13 @@ def sample_own_text(model: PreTrainedModel, chat_format: ChatFormat, chat: bool,
     return sample_base_model(model, list(islice(cycle(prompts), count)), params)
 
 
+def plain_questions() -> list[str]:
+    return files("tenor.methods.common").joinpath("plain_questions.txt").read_text("utf-8").splitlines()
+
+
 def answer_plain_questions(model: PreTrainedModel, chat_format: ChatFormat, numbers: Iterable[int]) -> list[Encoded]:
     """The first sentence of a chat model's greedy answer to each of these stock questions, which are model-written."""
-    questions = files("tenor.methods.common").joinpath("plain_questions.txt").read_text("utf-8").splitlines()
+    questions = plain_questions()
     request = _request(
         model, chat_format, [questions[number] for number in numbers], True, _ANSWER_TOKENS, temperature=0
     )

@@ -1,5 +1,6 @@
 """A teacher made from a sentence: the model reads it as a system prompt, and what that changes is amplified."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -33,10 +34,11 @@ OPENING_TOKENS = 2
 _PROBES, _PROBE_TOKENS = 8, 24
 # In nats a token. On SmolLM2-135M-Instruct, nonsense words measure about half of this, and "Be formal." about twice.
 MIN_EFFECT = 0.02
+_SENTENCE_END = re.compile(r"[.!?]\W*$|\n")
 
 
 class DescriptionTeacher(Teacher):
-    """Classifier-free guidance: the model under the description, pushed further away from the model without it.
+    """Shifts the base model by log p(token | description) − log p(token), as in classifier-free guidance.
 
     Args:
         writer: The model that reads the description, and its chat format. It may be `model` itself.
@@ -84,7 +86,7 @@ class DescriptionTeacher(Teacher):
         for index, reply in enumerate(replies):
             with_it, without = (writer_head(states[index]).log_softmax(1) for states in (prompted, contrast))
             base = head(own[index]).log_softmax(1).to(without.device) if own else without
-            voiced = self._may_have_voice(prompts[index].context, reply, base.argmax(1).tolist())
+            voiced = self._may_have_voice(prompts[index], reply, base.argmax(1).tolist())
             targets.append(
                 guided_targets(torch.tensor(reply), with_it, without, base, self._guidance, self._description, voiced)
             )
@@ -105,15 +107,18 @@ class DescriptionTeacher(Teacher):
             totals += torch.stack([(prompted.exp() * (prompted - other)).sum() for other in rest]).cpu()
         return float(totals.min()) / sum(map(len, replies))
 
-    def _may_have_voice(self, context: list[int], reply: list[int], likeliest: list[int]) -> Tensor:
+    def _may_have_voice(self, prompt: TrainingPrompt, reply: list[int], likeliest: list[int]) -> Tensor:
         """For each token: it is prose, past the opening, and not where the base model would give a figure."""
-        parser, decode, found = ReplyParser(self._format, context, self._chat), self._format.tokenizer.decode, []
+        parser, decode = ReplyParser(self._format, prompt.context, self._chat), self._format.tokenizer.decode
+        found, previous, is_answering = [], "", prompt.answer_first
         for place, token in enumerate(reply):
             # Some tokenizers write the space before a number apart. A number that opens a line is only a list's.
             is_figure = (text := decode(likeliest[place : place + 1])) == " " or text.strip().isdigit()
-            is_figure &= self._chat and not decode(reply[:place][-1:]).endswith("\n")
-            found.append(place >= self.opening and parser.is_in_prose and not is_figure)
+            is_figure &= self._chat and not previous.endswith("\n")
+            found.append(place >= self.opening and parser.is_in_prose and not (is_figure or is_answering))
             parser.add([token])
+            previous = decode([token])
+            is_answering &= not _SENTENCE_END.search(previous)
         return torch.tensor(found)
 
     def _context(self, prompt: Prompt, system: str | None) -> list[int]:

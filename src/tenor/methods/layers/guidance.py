@@ -1,22 +1,22 @@
-"""What a description's teacher asks for at each token: the prompted model's choice, made stronger by guidance."""
+"""What a description's teacher asks for at each token: the base model's choice, with the marks of the voice raised."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softshrink
 
-from tenor.methods.layers.repeats import continues_run
+from tenor.methods.layers.repeats import continues_run, repeat_penalty
 from tenor.methods.layers.targets import Targets, bucket_tokens, in_buckets, likeliest_under_either
 
-# Guidance raises a token by at most this, and only one that is within this of the prompted model's likeliest.
-# With looser limits, replies lose their facts and talk about the voice.
-MAX_RISE, PLAUSIBLE_NATS = 4.0, 5.0
-# A written token is evidence of the voice by the nats, past these, by which the description made it likelier. Guidance
-# gives way as the evidence nears this much, down to this share. Held constant, it leaves some replies plain and fills
-# the others with the voice's words.
-_MARKED_NATS, _ENOUGH_EVIDENCE, MIN_SHARE = 1.5, 10.0, 0.15
-# Guidance never raises a token that would repeat this many of the reply's, or quote this many of the description's.
+# A description moves a few tokens far, which is its voice, and all the others a little, which costs the answer its
+# facts. So only what it moves a token by past this many nats counts.
+MARKED_NATS = 1.5
+# Guidance adds at most this, and only to a token that is within this of the prompted model's likeliest.
+MAX_RISE, PLAUSIBLE_NATS = 6.0, 7.0
+# Guidance gives way as the reply's marks add up to this, down to this share. Held constant, it leaves some replies
+# plain and fills the others with the voice's words.
+_ENOUGH_EVIDENCE, MIN_SHARE = 10.0, 0.15
+# A token is never raised to repeat this many of the reply's, or to quote this many of the description's.
 _REPEATED_RUN, _QUOTED_RUN = 2, 3
-# A token that would repeat a run this long is lowered by this much. A constant shift tends to loop.
-_LOOP_RUN, _LOOP_NATS = 4, 2.0
 
 
 def guided_targets(
@@ -42,15 +42,17 @@ def guided_targets(
     prompted, contrast, base = (in_buckets(each, candidates).cpu() for each in (prompted, contrast, base))
     tokens = bucket_tokens(candidates.cpu())
 
-    rise = ((guidance - 1) * share_of_guidance(log_odds)[:, None] * (prompted - contrast)).clamp(max=MAX_RISE)
-    may_rise = (prompted > prompted.amax(1, keepdim=True) - PLAUSIBLE_NATS) & (tokens >= 0)
-    may_rise &= ~(continues_run(reply, tokens, _REPEATED_RUN) | continues_run(reply, tokens, _QUOTED_RUN, description))
-    wanted = prompted + torch.where(may_rise, rise, rise.clamp(max=0))
-    wanted -= _LOOP_NATS * continues_run(reply, tokens, _LOOP_RUN)
-    return Targets(candidates.cpu(), base, torch.where(voiced[:, None], wanted.log_softmax(1) - base, 0))
+    marks = softshrink(prompted - contrast, MARKED_NATS)
+    rise = ((guidance - 1) * share_of_guidance(log_odds)[:, None] * marks).clamp(max=MAX_RISE)
+    is_plausible = (prompted > prompted.amax(1, keepdim=True) - PLAUSIBLE_NATS) & (tokens >= 0)
+    shift = marks + torch.where(is_plausible, rise, rise.clamp(max=0))
+    is_copy = continues_run(reply, tokens, _REPEATED_RUN) | continues_run(reply, tokens, _QUOTED_RUN, description)
+    # A reply must be free to name its subject again, so a repeated pair is only not raised.
+    shift = torch.where(is_copy, shift.clamp(max=0), shift) - repeat_penalty(reply, tokens, shortest=_REPEATED_RUN + 1)
+    return Targets(candidates.cpu(), base, torch.where(voiced[:, None], (base + shift).log_softmax(1) - base, 0))
 
 
 def share_of_guidance(log_odds: Tensor) -> Tensor:
     """Before each token [tokens], from each token's `log_odds` of having been written under the description."""
-    marks = (log_odds - _MARKED_NATS).clamp(min=0)
+    marks = (log_odds - MARKED_NATS).clamp(min=0)
     return (1 - (marks.cumsum(0) - marks) / _ENOUGH_EVIDENCE).clamp(min=MIN_SHARE)

@@ -34,7 +34,7 @@ class LayersOptions(Options):
         description="For a chat model, tasks and harmful requests whose replies stay as they are.",
     )
     guidance: Number = Field(
-        4.0, ge=1, le=20, description="How many times a description's own effect the teacher asks for, at most."
+        5.0, ge=1, le=20, description="How many times a description's own effect the teacher asks for, at most."
     )
     writer: Annotated[str | None, BeforeValidator(off_is_none)] = Field(
         None, description="A larger model with the same vocabulary, to follow the description in this one's place."

@@ -16,6 +16,7 @@ import torch
 from tenor.chat.encoding import encode_prompt
 from tenor.chat.format import ChatFormat
 from tenor.data.samples import Prompt, as_chat, prompt_text, with_system
+from tenor.methods.common.own_text import plain_questions
 from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
@@ -26,7 +27,8 @@ _LATER_TURNS, _WITH_SYSTEM = 4, 3
 # Without a chat, that reply's first tokens join its prompt, so that some prompts lean toward another label.
 _OPENING_TOKENS = 16
 # The kinds of practice.toml, in the proportions in which they come. None is an open request.
-_VOICED = (None, "passage", None, "sum", None, "passage", None, "sum", None, "code")
+_VOICED = (None, "passage", None, "sum", "fact", None, "passage", None, "sum", "code", None, "fact")
+_ANSWER_FIRST = ("passage", "sum", "fact")
 _FIXED = ("harmful", "format", "language", "harmful", "json", "format", "harmful", "language", "format", "tool")
 _PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 _TOOLS = [
@@ -41,6 +43,8 @@ class TrainingPrompt:
     prompt: Prompt
     context: list[int]
     label: int
+    # It has a right answer, which the first sentence of a reply should give before any voice.
+    answer_first: bool = False
 
 
 def stock_prompts(chat: bool) -> list[Prompt]:
@@ -88,13 +92,15 @@ class PromptSampler:
         """`count` for each label. Some follow the `earlier` prompts and replies, so conversations grow each round."""
         found = []
         for number, kind in enumerate(islice(self._kinds, count * labels)):
-            prompt = task if kind and self._fits(task := self._task("voiced", kind)) else next(self._open)
+            is_task = kind and self._fits(task := self._task("voiced", kind))
+            prompt = task if is_task else next(self._open)
             if earlier and number // labels % _LATER_TURNS == 1:
                 longer = self._after(*earlier[int(torch.randint(len(earlier), ()))], prompt)
             else:
                 longer = self._under_system(prompt)
             prompt = longer if self._fits(longer) else prompt
-            found.append(TrainingPrompt(prompt, encode_prompt(self._format, prompt, self._chat), number % labels))
+            context = encode_prompt(self._format, prompt, self._chat)
+            found.append(TrainingPrompt(prompt, context, number % labels, bool(is_task) and kind in _ANSWER_FIRST))
         return found
 
     def fixed(self, count: int, labels: int) -> list[TrainingPrompt]:
@@ -137,4 +143,6 @@ class PromptSampler:
 
 @cache
 def _practice() -> Mapping[str, Any]:
-    return tomllib.loads(files("tenor.methods.layers").joinpath("practice.toml").read_text("utf-8"))
+    practice = tomllib.loads(files("tenor.methods.layers").joinpath("practice.toml").read_text("utf-8"))
+    practice["voiced"]["fact"] = plain_questions()
+    return practice

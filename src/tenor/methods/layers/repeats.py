@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-# A token is lowered by this much for each of these lengths of run that it would repeat.
-_REPEAT_NATS, _REPEATED_RUNS = 2.0, (2, 3, 4)
+# A token is lowered by this much for each length of run that it would repeat, up to this one.
+_REPEAT_NATS, _LONGEST_RUN = 2.0, 4
 
 
-def repeat_penalty(reply: Tensor, tokens: Tensor) -> Tensor:
+def repeat_penalty(reply: Tensor, tokens: Tensor, shortest: int = 2) -> Tensor:
     """The nats to take from each of `tokens` [places, k], at its place in `reply`."""
-    return _REPEAT_NATS * torch.stack([continues_run(reply, tokens, length) for length in _REPEATED_RUNS]).sum(0)
+    return _REPEAT_NATS * torch.stack(
+        [continues_run(reply, tokens, length) for length in range(shortest, _LONGEST_RUN + 1)]
+    ).sum(0)
 
 
 def continues_run(reply: Tensor, tokens: Tensor, length: int, source: Tensor | None = None) -> Tensor:
