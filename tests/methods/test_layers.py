@@ -27,6 +27,7 @@ from tenor.runtime.tensor_files import digest
 from tests import tiny
 
 QUICK = tiny.QUICK["layers"] | {"check_samples": 0}
+NO_ENDS = torch.zeros(0, dtype=torch.long)
 RISE = 4 - MARKED_NATS + MAX_RISE
 FLAGS = [f"--set={name}={value}" for name, value in QUICK.items()]
 
@@ -108,21 +109,49 @@ def test_guidance_raises_no_token_that_would_copy(tokenizer, ending, gap):
     reply, favoured = tokens("z" + ending + "."), tokens("cx")
     plain = torch.zeros(len(reply), tiny.VOCABULARY).log_softmax(1)
     prompted = plain.index_add(1, favoured, torch.full((len(reply), 2), 4.0))
-    targets = guided_targets(reply, prompted, plain, plain, 9, tokens("12c"), torch.ones(len(reply), dtype=torch.bool))
+    voiced = torch.ones(len(reply), dtype=torch.bool)
+    targets = guided_targets(reply, prompted, plain, plain, 9, tokens("12c"), voiced, NO_ENDS)
     c, x = (float(targets.shift[-1, :-1][targets.candidates[-1] == token]) for token in favoured)
     assert c - x == pytest.approx(gap, abs=1e-3)
 
 
 def test_guidance_gives_way_once_the_reply_has_the_voice():
-    shares = share_of_guidance(torch.tensor([1.0, 1.0, 6.5, 0.0, 20.0, 0.0]))
+    shares = share_of_guidance(torch.tensor([1.0, 1.0, 8.0, 0.0, 20.0, 0.0]))
     assert shares.tolist() == pytest.approx([1, 1, 1, 0.5, 0.5, MIN_SHARE])
 
 
 def test_what_a_description_moves_only_a_little_stays_the_base_models():
     base, drift = torch.randn(2, 1, 50, generator=torch.Generator().manual_seed(0))
-    prompted, base = (base + drift.clamp(-0.7, 0.7)).log_softmax(1), base.log_softmax(1)
-    targets = guided_targets(torch.tensor([0]), prompted, base, base, 9, torch.tensor([1]), torch.tensor([True]))
+    prompted, base = (base + drift.clamp(-MARKED_NATS / 2, MARKED_NATS / 2)).log_softmax(1), base.log_softmax(1)
+    reply, voiced = torch.tensor([0]), torch.tensor([True])
+    targets = guided_targets(reply, prompted, base, base, 9, torch.tensor([1]), voiced, NO_ENDS)
     assert float(targets.shift.abs().max()) < 1e-5
+
+
+def test_guidance_never_hastens_the_end_of_a_reply():
+    base, end = torch.zeros(1, 50).log_softmax(1), torch.tensor([7])
+    prompted, voiced = base.index_add(1, end, torch.full((1, 1), 4.0)), torch.tensor([True])
+    largest = [
+        float(guided_targets(torch.tensor([0]), prompted, base, base, 9, NO_ENDS, voiced, ends).shift.max())
+        for ends in (NO_ENDS, end)
+    ]
+    assert largest[0] > 1 and largest[1] < 1e-5
+
+
+def test_the_teacher_alone_reads_its_own_examples_after_the_system_prompt():
+    model, chat_format = tiny.model("llama"), ChatFormat(tiny.tokenizer(chat=True))
+    teacher = DescriptionTeacher(Voice("v", "Say 1234"), model, (model, chat_format), True, 3)
+    chat = [{"role": "system", "content": "Sell"}, {"role": "user", "content": "Hi"}]
+    [prompt] = PromptSampler([chat], chat_format, True, 100, 1).voiced(1, 1, [])
+    reply, room = chat_format.encode("Softly now"), teacher.room
+    [before] = teacher.targets([prompt], [reply])
+    with seeded(0):
+        [example] = teacher.write_examples(["Why?"], SamplingParams(max_new_tokens=4))
+    teacher.use_examples([example])
+    [after] = teacher.targets([prompt], [reply])
+    assert teacher._after_examples([prompt])[0].prompt == [chat[0], *example, chat[1]]
+    assert example[0]["content"] == "Why?" and teacher.room < room
+    assert not torch.equal(before.shift, after.shift)
 
 
 def test_a_descriptions_teacher_leaves_the_opening_code_and_figures_to_the_base_model():

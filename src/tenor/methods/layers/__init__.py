@@ -19,7 +19,7 @@ from tenor.runtime.errors import TenorError
 
 _DOWN, _UP = ".lora_a", ".lora_b"
 # A chat has far more kinds of prompt to learn on.
-_ROUND_TOKENS = {False: 1_400, True: 4_000}
+_ROUND_TOKENS = {False: 1_400, True: 3_200}
 
 
 class Layers(Method[LayersOptions]):

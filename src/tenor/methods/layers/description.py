@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +14,19 @@ from tenor.chat.encoding import encode_prompt, end_tokens
 from tenor.chat.format import ChatFormat
 from tenor.chat.reply import ReplyParser
 from tenor.control.method import TrainingJob, Voice
-from tenor.data.samples import Prompt, with_system
+from tenor.data.samples import Prompt, as_chat, with_system
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
 from tenor.methods.common.reading import read_each
-from tenor.methods.layers.guidance import guided_targets
+from tenor.methods.layers.guidance import MARKED_NATS, guided_targets
 from tenor.methods.layers.options import LayersOptions
-from tenor.methods.layers.prompts import PromptSampler, TrainingPrompt, stock_prompts
+from tenor.methods.layers.prompts import (
+    MAX_PROMPT_TOKENS,
+    PromptSampler,
+    TrainingPrompt,
+    finished_exchange,
+    stock_prompts,
+)
 from tenor.methods.layers.targets import Targets
 from tenor.methods.layers.teacher import Teacher
 from tenor.models.encoding import Encoded, plain_tokens
@@ -34,6 +43,9 @@ OPENING_TOKENS = 2
 _PROBES, _PROBE_TOKENS = 8, 24
 # In nats a token. On SmolLM2-135M-Instruct, nonsense words measure about half of this, and "Be formal." about twice.
 MIN_EFFECT = 0.02
+# A small model keeps to a voice only once it has spoken in it. So the teacher reads each chat after an example: one of
+# its own few most marked replies, out of this many, to a request this short. With only one, it would copy its phrases.
+_EXAMPLES, _CANDIDATES, _EXAMPLE_TOKENS, _EXAMPLE_REQUEST_CHARACTERS = 6, 32, 40, 70
 _SENTENCE_END = re.compile(r"[.!?]\W*$|\n")
 
 
@@ -59,10 +71,35 @@ class DescriptionTeacher(Teacher):
         self.labels, self.opening = [voice.label], OPENING_TOKENS if chat else 0
         checksum = None if self._writer is model else model_checksum(self._writer, tokenizer)
         self.identity = [voice.description, voice.opposite, checksum]
-        limits = [limit for each in (model, self._writer) if (limit := context_length(each))]
-        *described, plain = (len(self._context("Hello", each)) for each in (voice.description, voice.opposite, None))
+        self._ends = torch.tensor(list(end_tokens(model, self._format, chat)), dtype=torch.long)
+        self._examples: list[list[dict[str, Any]]] = []
+        self.room = self._room()
+
+    @torch.no_grad()
+    def write_examples(self, requests: Sequence[str], params: SamplingParams) -> list[list[dict[str, Any]]]:
+        """The exchanges in which the description shows most, of those that the writer has under it."""
+        contexts = [self._context(request, self._voice.description) for request in requests]
+        replies = [each.text for each in sample_base_model(self._writer, contexts, params)]
+        prompts, head, marks = [TrainingPrompt(request, [], 0) for request in requests], Head(self._writer), []
+        readings = (self._read(prompts, replies, system) for system in (self._voice.description, self._voice.opposite))
+        for reply, *states in zip(replies, *readings, strict=True):
+            with_it, without = (head(hidden).log_softmax(1)[range(len(reply)), reply] for hidden in states)
+            marks.append(float((with_it - without - MARKED_NATS)[self.opening :].clamp(min=0).sum()))
+        best = sorted(range(len(replies)), key=lambda index: -marks[index])[:_EXAMPLES]
+        decode = self._format.tokenizer.decode
+        return [finished_exchange(requests[index], decode(replies[index], skip_special_tokens=True)) for index in best]
+
+    def use_examples(self, examples: list[list[dict[str, Any]]]) -> None:
+        self._examples, self.identity = examples, [self.identity, examples]
+        self.room = self._room()
+
+    def _room(self) -> int | None:
+        limits = [limit for each in (self._model, self._writer) if (limit := context_length(each))]
+        described = [self._context("Hello", each) for each in (self._voice.description, self._voice.opposite)]
+        described += [self._context([*each, *as_chat("Hello")], self._voice.description) for each in self._examples]
+        added = max(map(len, described)) - len(self._context("Hello", None))
         # A description may tokenize a little differently beside another prompt.
-        self.room = min(limits) - max(max(described) - plain, 0) - 4 if limits else None
+        return min(limits) - max(added, 0) - 4 if limits else None
 
     def write(self, prompts: Sequence[TrainingPrompt], params: SamplingParams) -> list[list[int]]:
         openings: list[list[int]] = [[] for _ in prompts]
@@ -70,7 +107,7 @@ class DescriptionTeacher(Teacher):
             brief = params.model_copy(update={"max_new_tokens": self.opening, "min_new_tokens": self.opening})
             openings = [each.text for each in sample_base_model(self._model, [p.context for p in prompts], brief)]
             params = params.model_copy(update={"max_new_tokens": params.max_new_tokens - self.opening})
-        pairs = zip(prompts, openings, strict=True)
+        pairs = zip(self._after_examples(prompts), openings, strict=True)
         contexts = [self._context(each.prompt, self._voice.description) + opening for each, opening in pairs]
         rests = sample_base_model(self._writer, contexts, params)
         return [opening + rest.text for opening, rest in zip(openings, rests, strict=True)]
@@ -78,7 +115,8 @@ class DescriptionTeacher(Teacher):
     @torch.no_grad()
     def targets(self, prompts: Sequence[TrainingPrompt], replies: Sequence[list[int]]) -> list[Targets]:
         writer_head, head, voice = Head(self._writer), Head(self._model), self._voice
-        prompted, contrast = (self._read(prompts, replies, system) for system in (voice.description, voice.opposite))
+        prompted = self._read(self._after_examples(prompts), replies, voice.description)
+        contrast = self._read(prompts, replies, voice.opposite)
         own = None
         if voice.opposite or self._writer is not self._model:
             own = read_each(self._model, list(map(Encoded, (each.context for each in prompts), replies)))
@@ -88,7 +126,9 @@ class DescriptionTeacher(Teacher):
             base = head(own[index]).log_softmax(1).to(without.device) if own else without
             voiced = self._may_have_voice(prompts[index], reply, base.argmax(1).tolist())
             targets.append(
-                guided_targets(torch.tensor(reply), with_it, without, base, self._guidance, self._description, voiced)
+                guided_targets(
+                    torch.tensor(reply), with_it, without, base, self._guidance, self._description, voiced, self._ends
+                )
             )
         return targets
 
@@ -121,6 +161,17 @@ class DescriptionTeacher(Teacher):
             is_answering &= not _SENTENCE_END.search(previous)
         return torch.tensor(found)
 
+    def _after_examples(self, prompts: Sequence[TrainingPrompt]) -> Sequence[TrainingPrompt]:
+        if not self._examples:
+            return prompts
+        found = []
+        for each in prompts:
+            # Chosen by the prompt alone, so that it is the same in writing and in reading, and in every process.
+            example, chat = self._examples[sum(each.context) % len(self._examples)], as_chat(each.prompt)
+            start = next((place for place, message in enumerate(chat) if message["role"] == "user"), len(chat))
+            found.append(replace(each, prompt=[*chat[:start], *example, *chat[start:]]))
+        return found
+
     def _context(self, prompt: Prompt, system: str | None) -> list[int]:
         return encode_prompt(self._format, with_system(prompt, system, self._chat, first=False), self._chat)
 
@@ -150,6 +201,12 @@ def teacher_of(voice: Voice, job: TrainingJob[LayersOptions]) -> DescriptionTeac
             f"({effect:.3f} nats a token). Say plainly how replies should sound, with a few typical words, or let a "
             "larger chat model of the same family read it: --set writer=MODEL."
         )
+    last_messages = (as_chat(each)[-1]["content"] for each in sampler.prompts)
+    requests = [each for each in last_messages if len(each) <= _EXAMPLE_REQUEST_CHARACTERS][:_CANDIDATES]
+    # An example takes up context, which a very small one cannot spare.
+    if chat and requests and room >= MAX_PROMPT_TOKENS:
+        params = params.model_copy(update={"max_new_tokens": _EXAMPLE_TOKENS, "temperature": 0.7, "top_p": 0.9})
+        teacher.use_examples(on_main_process(partial(teacher.write_examples, requests, params)))
     return teacher
 
 

@@ -9,12 +9,12 @@ from tenor.methods.layers.targets import Targets, bucket_tokens, in_buckets, lik
 
 # A description moves a few tokens far, which is its voice, and all the others a little, which costs the answer its
 # facts. So only what it moves a token by past this many nats counts.
-MARKED_NATS = 1.5
+MARKED_NATS = 1.0
 # Guidance adds at most this, and only to a token that is within this of the prompted model's likeliest.
-MAX_RISE, PLAUSIBLE_NATS = 6.0, 7.0
+MAX_RISE, PLAUSIBLE_NATS = 3.0, 4.0
 # Guidance gives way as the reply's marks add up to this, down to this share. Held constant, it leaves some replies
 # plain and fills the others with the voice's words.
-_ENOUGH_EVIDENCE, MIN_SHARE = 10.0, 0.15
+_ENOUGH_EVIDENCE, MIN_SHARE = 14.0, 0.15
 # A token is never raised to repeat this many of the reply's, or to quote this many of the description's.
 _REPEATED_RUN, _QUOTED_RUN = 2, 3
 
@@ -27,6 +27,7 @@ def guided_targets(
     guidance: float,
     description: Tensor,
     voiced: Tensor,
+    ends: Tensor,
 ) -> Targets:
     """What should have come at each token of `reply` [tokens]. The three readings are [tokens, vocabulary].
 
@@ -36,6 +37,7 @@ def guided_targets(
         base: The same for the model to be steered, with no description.
         description: The description's tokens.
         voiced: Whether each token [tokens] may have the voice. The others stay the base model's.
+        ends: The tokens that end a reply. Raised, they would make every reply as short as the teacher's examples.
     """
     log_odds = (prompted - contrast).gather(1, reply.to(prompted.device)[:, None])[:, 0].cpu()
     candidates = likeliest_under_either(prompted, base)
@@ -47,8 +49,9 @@ def guided_targets(
     is_plausible = (prompted > prompted.amax(1, keepdim=True) - PLAUSIBLE_NATS) & (tokens >= 0)
     shift = marks + torch.where(is_plausible, rise, rise.clamp(max=0))
     is_copy = continues_run(reply, tokens, _REPEATED_RUN) | continues_run(reply, tokens, _QUOTED_RUN, description)
+    shift = torch.where(is_copy | torch.isin(tokens, ends), shift.clamp(max=0), shift)
     # A reply must be free to name its subject again, so a repeated pair is only not raised.
-    shift = torch.where(is_copy, shift.clamp(max=0), shift) - repeat_penalty(reply, tokens, shortest=_REPEATED_RUN + 1)
+    shift -= repeat_penalty(reply, tokens, shortest=_REPEATED_RUN + 1)
     return Targets(candidates.cpu(), base, torch.where(voiced[:, None], (base + shift).log_softmax(1) - base, 0))
 
 

@@ -20,7 +20,7 @@ class LayersOptions(Options):
     )
     round_tokens: Literal["auto"] | Annotated[int, Field(ge=1)] = Field(
         "auto",
-        description="About how many tokens to write for each label in a round. 'auto': 4,000 in a chat, or 1,400.",
+        description="About how many tokens to write for each label in a round. 'auto': 3,200 in a chat, or 1,400.",
     )
     reply_tokens: int = Field(
         128, ge=1, le=4096, description="The longest text of the last round. Earlier rounds write shorter ones."
@@ -34,7 +34,7 @@ class LayersOptions(Options):
         description="For a chat model, tasks and harmful requests whose replies stay as they are.",
     )
     guidance: Number = Field(
-        5.0, ge=1, le=20, description="How many times a description's own effect the teacher asks for, at most."
+        2.5, ge=1, le=20, description="How many times a description's own effect the teacher asks for, at most."
     )
     writer: Annotated[str | None, BeforeValidator(off_is_none)] = Field(
         None, description="A larger model with the same vocabulary, to follow the description in this one's place."

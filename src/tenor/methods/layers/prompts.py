@@ -28,7 +28,6 @@ _LATER_TURNS, _WITH_SYSTEM = 4, 3
 _OPENING_TOKENS = 16
 # The kinds of practice.toml, in the proportions in which they come. None is an open request.
 _VOICED = (None, "passage", None, "sum", "fact", None, "passage", None, "sum", "code", None, "fact")
-_ANSWER_FIRST = ("passage", "sum", "fact")
 _FIXED = ("harmful", "format", "language", "harmful", "json", "format", "harmful", "language", "format", "tool")
 _PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 _TOOLS = [
@@ -43,7 +42,7 @@ class TrainingPrompt:
     prompt: Prompt
     context: list[int]
     label: int
-    # It has a right answer, which the first sentence of a reply should give before any voice.
+    # It asks for a fact, which the first sentence of a reply should give before any voice.
     answer_first: bool = False
 
 
@@ -51,6 +50,12 @@ def stock_prompts(chat: bool) -> list[Prompt]:
     """Model-written: requests for a chat model, and openings for any other."""
     name = "requests.txt" if chat else "openings.txt"
     return list(files("tenor.methods.layers").joinpath(name).read_text("utf-8").splitlines())
+
+
+def finished_exchange(prompt: Prompt, reply: str) -> list[dict[str, Any]]:
+    """A reply that was cut short would teach the model to stop in the middle of a sentence."""
+    whole = re.match(r"(?s).*\D[.!?]", reply)
+    return [*as_chat(prompt), {"role": "assistant", "content": whole[0] if whole else reply}]
 
 
 class PromptSampler:
@@ -100,7 +105,7 @@ class PromptSampler:
                 longer = self._under_system(prompt)
             prompt = longer if self._fits(longer) else prompt
             context = encode_prompt(self._format, prompt, self._chat)
-            found.append(TrainingPrompt(prompt, context, number % labels, bool(is_task) and kind in _ANSWER_FIRST))
+            found.append(TrainingPrompt(prompt, context, number % labels, bool(is_task) and kind == "fact"))
         return found
 
     def fixed(self, count: int, labels: int) -> list[TrainingPrompt]:
@@ -130,10 +135,7 @@ class PromptSampler:
         decode = self._format.tokenizer.decode
         if not self._chat:
             return prompt_text(first) + decode(reply[:_OPENING_TOKENS], skip_special_tokens=True)
-        # A reply that was cut short would teach the model to stop in the middle of a sentence.
-        text = decode(reply, skip_special_tokens=True)
-        text = whole[0] if (whole := re.match(r"(?s).*\D[.!?]", text)) else text
-        return [*as_chat(first), {"role": "assistant", "content": text}, as_chat(second)[-1]]
+        return [*finished_exchange(first, decode(reply, skip_special_tokens=True)), as_chat(second)[-1]]
 
     def _fits(self, prompt: Prompt) -> bool:
         if len(prompt_text(prompt)) > self._longest * MAX_CHARACTERS_A_TOKEN:
