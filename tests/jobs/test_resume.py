@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 
 import tenor
 from tenor.control.registry import method_names
+from tenor.data.samples import as_row
 from tenor.engine import memory
 from tenor.methods.common import train_loop
 from tenor.models.loading import load_model
@@ -40,7 +40,7 @@ def test_each_job_survives_twenty_kills_and_a_full_disk(tmp_path, model_folder, 
 def test_finished_training_is_used_again_only_for_the_same_input(method, tmp_path, monkeypatch):
     model, control = tiny.trained(method)
     tiny.train(model, method, work_dir=tmp_path)
-    monkeypatch.setattr(train_loop, "by_length", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(train_loop, "similar_batches", lambda *_: pytest.fail("trained again"))
     assert digest(tiny.train(model, method, work_dir=tmp_path)._weights) == digest(control._weights)
     # A student writes its own texts, so another option sets their length.
     shorter = {"reply_tokens": 6} if method == "layers" else {"max_length": 9}
@@ -72,7 +72,7 @@ def test_work_is_not_used_again_after_a_model_changed_in_place(role, change, mod
     }[role]
     train = partial(tiny.train, base, method, tiny.data(12), work_dir=tmp_path / "work", **options)
     train()
-    monkeypatch.setattr(train_loop, "by_length", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(train_loop, "similar_batches", lambda *_: pytest.fail("trained again"))
     train()
     change(folder)
     with pytest.raises(pytest.fail.Exception):
@@ -109,7 +109,7 @@ def test_generation_carries_on_to_what_one_call_gives(run, interrupted, model_fo
     assert "Carrying on" in run(*interrupted)[2]
     steer = tenor.load(control_folder).toward("digits")
     samples = tenor.generate(load_model(model_folder), tokenizer, list("abac"), steer, n=3, seed=0, max_new_tokens=8)
-    assert commands.result() == digest(list(map(asdict, samples)))
+    assert commands.result() == digest([as_row(sample, {}) for sample in samples])
 
 
 @pytest.mark.parametrize("change", [["--seed", "1"], ["--top-p", "0.5"], ["--toward", "letters=0.5"], ["-n", "2"], []])

@@ -130,7 +130,7 @@ def test_what_a_description_moves_only_a_little_stays_the_base_models():
 
 def test_guidance_never_hastens_the_end_of_a_reply():
     base, end = torch.zeros(1, 50).log_softmax(1), torch.tensor([7])
-    prompted, voiced = base.index_add(1, end, torch.full((1, 1), 4.0)), torch.tensor([True])
+    prompted, voiced = base.index_add(1, end, torch.full((1, 1), 4.0)).log_softmax(1), torch.tensor([True])
     largest = [
         float(guided_targets(torch.tensor([0]), prompted, base, base, 9, NO_ENDS, voiced, ends).shift.max())
         for ends in (NO_ENDS, end)

@@ -93,7 +93,7 @@ def test_emoji_and_stop_strings_that_span_tokens_stream_whole(tokenizer, text, s
         ({"steer": {"digits": "1"}}, 400, "steer"),
         ({"prompt": [[1, -2]]}, 400, "prompt"),
         ({"prompt": [1] * 128}, 400, "prompt"),
-        ({"prompt": [260]}, 400, None),
+        ({"prompt": [260]}, 400, "prompt"),
         ({"prompt": "a" * 500}, 400, "prompt"),
         ({"max_tokens": 127}, 400, "prompt"),
         ({"max_tokens": 10**9}, 400, "max_tokens"),
