@@ -75,6 +75,11 @@ def test_parallel_calls_each_get_an_id(family):
     assert len({call["id"] for call in parse_reply(format_of(family), prompt, True, reply, "stop").tool_calls}) == 2
 
 
+def test_arguments_may_be_written_as_a_string_of_json():
+    [call] = parsed("qwen3", r'<tool_call>{"name": "weather", "arguments": "{\"days\": 1}"}</tool_call>').tool_calls
+    assert call["function"]["arguments"] == {"days": 1}
+
+
 def test_gpt_oss_may_name_the_tool_after_the_channel():
     header = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
     parts = parsed("gptoss", header + '<|constrain|>json<|message|>{"days": 1}')

@@ -1,5 +1,6 @@
 """The markers by which each family of models sets its thoughts and tool calls apart from its prose."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -233,6 +234,10 @@ class ReplySyntax:
                 found = self._tokenizer.parse_response(text, template, prefix="", tools=list(tools))["tool_calls"]
                 calls = [each.get("function", each) for each in (found if isinstance(found, list) else [found])]
                 calls = [{"name": c["name"], "arguments": c.get("arguments", c.get("parameters", {}))} for c in calls]
+                # Granite, for one, often writes the arguments as a string of JSON, as OpenAI's API does.
+                for call in calls:
+                    if isinstance(call["arguments"], str):
+                        call["arguments"] = json.loads(call["arguments"])
                 if all(call["name"] in names and isinstance(call["arguments"], dict) for call in calls):
                     return calls
         return []
