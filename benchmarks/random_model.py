@@ -4,12 +4,21 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+from transformers import AutoModelForCausalLM, GPT2Config, Lfm2Config, LlamaConfig
 
 from tenor.models.loading import load_tokenizer
 
 SHAPES = {
     "gpt2-medium": GPT2Config(n_embd=1024, n_layer=24, n_head=16, dtype=torch.float32),
+    # A hybrid: ten convolutions and six layers of attention.
+    "lfm2-350m": Lfm2Config(
+        hidden_size=1024,
+        intermediate_size=6656,
+        num_hidden_layers=16,
+        num_attention_heads=16,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+        dtype=torch.float32,
+    ),
     "llama-3-8b": LlamaConfig(
         vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8, dtype=torch.bfloat16
     ),

@@ -99,6 +99,7 @@ QUICK = {
     "attribute-alignment": {"inner_width": 16, "epochs": 3, "learning_rate": 3e-2},
     "grace": {"discriminator_learning_rate": 3e-3, "discriminator_epochs": 4, "neighbours": 600, "revisions": 0},
 }
+QUICK_VOICE = {name: QUICK["layers"][name] for name in ("rounds", "round_tokens", "reply_tokens", "plain_questions")}
 PROMPTS = ["a", "The cat sat on the mat and", "Hello there", "née 😀 ok"]
 
 
@@ -216,7 +217,7 @@ def unchecked():
 
 def train(base, method="chrt", texts=None, *, chat=False, seed=0, corpus=None, work_dir=None, checked=False, **options):
     # A random model's text is never sound, so generating from it would only take time.
-    options = QUICK[method] | {"check_samples": 0} | options
+    options = (QUICK_VOICE if "describe" in options else QUICK[method]) | {"check_samples": 0} | options
     with warnings.catch_warnings(), nullcontext() if checked else unchecked():
         warnings.simplefilter("ignore", tenor.TenorWarning)
         source = {"data": texts or data_for(method)}

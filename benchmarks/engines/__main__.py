@@ -6,14 +6,14 @@ llama-server, ollama and vllm are found on the path. Run `voice` on an idle mach
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.assistants import add_chat_flags
 from benchmarks.common import parser
-from benchmarks.engines import architectures, on_ctranslate2, on_llama_cpp, on_ollama, on_vllm
+from benchmarks.engines import architectures, on_ctranslate2, on_llama_cpp, on_mlx, on_ollama, on_vllm
 
 PARTS = {
     "architectures": architectures.run,
     "voice": on_llama_cpp.run,
     "ollama": on_ollama.run,
+    "mlx": on_mlx.run,
     "vllm": on_vllm.run,
     "ctranslate2": on_ctranslate2.run,
 }
@@ -21,12 +21,12 @@ PARTS = {
 flags = parser(__doc__)
 flags.add_argument("parts", nargs="+", choices=list(PARTS))
 flags.add_argument("--llama-source", type=Path, help="llama.cpp's source, for its converter")
-add_chat_flags(flags)
+flags.add_argument("--mlx-python", default="python", help="a Python that has mlx-lm")
+flags.add_argument("--replies", type=Path, default=Path("replies"), help="the folder for the replies of `voice`")
+flags.set_defaults(model="ibm-granite/granite-4.0-350m")
 arguments = flags.parse_args()
 if not arguments.llama_source and {"architectures", "voice", "ollama"} & set(arguments.parts):
     flags.error("--llama-source is needed to convert the base model")
-if "voice" in arguments.parts and not arguments.scorer:
-    flags.error("--scorer is needed to tell whether a reply has the voice")
 for wanted in arguments.parts:
     with TemporaryDirectory() as scratch:
         PARTS[wanted](arguments, Path(scratch))

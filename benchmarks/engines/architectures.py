@@ -11,15 +11,20 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+import tenor
 from benchmarks.common import print_table
 from benchmarks.engines.servers import EXACT, NO_PROMPT_CACHE, llama_server, post
-from tenor.exporting.gguf_adapter import ADAPTER_FILE, ARCHITECTURES, save_gguf_adapter
+from tenor.exporting.gguf_adapter import ADAPTER_FILE, save_gguf_adapter
+from tenor.exporting.gguf_base import BaseGguf
+from tenor.exporting.gguf_merge import MERGED_FILE, save_merged
+from tenor.exporting.gguf_names import ARCHITECTURES
 from tenor.exporting.older_config import add_older_keys
-from tenor.models.layers import linear_shape, output_projections
+from tenor.exporting.weights import mixed_lora
+from tests.exporting.steers import random_control
 
-_VOCABULARY, _TOKENS = 64, list(range(5, 25))
+_VOCABULARY, TOKENS = 64, list(range(5, 25))
 _COMMON = {
     "vocab_size": _VOCABULARY,
     "hidden_size": 64,
@@ -40,9 +45,15 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "gemma": _HEADS,
     "gemma2": _HEADS | {"query_pre_attn_scalar": 32},
     "gemma3_text": _HEADS | {"query_pre_attn_scalar": 32, "num_hidden_layers": 6},
+    "gemma4_text": _HEADS
+    | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 64, "hidden_size_per_layer_input": 0},
     "gpt2": {"n_ctx": 256},
     "gpt_oss": _HEADS | _EXPERTS,
     "granite": {"residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 256}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "residual_multiplier": 0.5}
+    | {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "position_embedding_type": "nope"},
+    "llama4_text": _HEADS | _EXPERTS | {"intermediate_size_mlp": 256, "num_experts_per_tok": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"intermediate_size": 128},
     "ministral3": _HEADS,
@@ -78,32 +89,35 @@ def _convert(folder: Path, target: Path) -> None:
 
 
 @torch.no_grad()
-def _differences(model_type: str, folder: Path) -> list[str]:
+def saved_with_steer(model_type: str, folder: Path) -> tuple[PreTrainedConfig, tenor.Steer, list[torch.Tensor]]:
+    """Save a random model. Returns its config, a random steer, and its log-probabilities without that and with it."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **_COMMON | _PARTICULAR.get(model_type, {}))
-    )
-    model.eval().save_pretrained(folder)
+    config = AutoConfig.for_model(model_type, **_COMMON | _PARTICULAR.get(model_type, {}))
+    (model := AutoModelForCausalLM.from_config(config).eval()).save_pretrained(folder)
     add_older_keys(folder / "config.json")
-    _convert(folder, folder / "base.gguf")
-    shapes = {name: linear_shape(model.get_submodule(name)) for name in output_projections(model)}
-    lora = {name: (0.2 * torch.randn(4, shape[0]), 0.2 * torch.randn(shape[1], 4)) for name, shape in shapes.items()}
-    save_gguf_adapter(lora, model.config, folder / ADAPTER_FILE)
+    steer = random_control(model, rank=4).toward("pirate")
+    logits = [each(torch.tensor([TOKENS])).logits for each in (model, tenor.apply(model, steer))]
+    return config, steer, [each[0, -1].log_softmax(0) for each in logits]
 
-    expected = [model(torch.tensor([_TOKENS])).logits[0, -1].log_softmax(0)]
-    for name, (down, up) in lora.items():
-        model.get_submodule(name).register_forward_hook(lambda _, x, y, change=down.T @ up.T: y + x[0] @ change)
-    expected.append(model(torch.tensor([_TOKENS])).logits[0, -1].log_softmax(0))
-    with llama_server(
-        folder, "-m", "base.gguf", "--lora", ADAPTER_FILE, "--no-warmup", *EXACT, *NO_PROMPT_CACHE
-    ) as url:
-        found = [_log_probs(url, scale) for scale in (0, 1)]
-    pairs = (*zip(found, expected, strict=True), (expected[0], expected[1]))
+
+def largest_differences(*pairs: tuple[torch.Tensor, torch.Tensor]) -> list[str]:
     return [f"{(one - other).abs().max():.2g}" for one, other in pairs]
 
 
-def _log_probs(url: str, scale: float) -> torch.Tensor:
-    body = {"prompt": _TOKENS, "n_predict": 1, "n_probs": _VOCABULARY, "lora": [{"id": 0, "scale": scale}]}
+def _differences(model_type: str, folder: Path) -> list[str]:
+    config, steer, (base, steered) = saved_with_steer(model_type, folder)
+    _convert(folder, folder / "base.gguf")
+    save_gguf_adapter(mixed_lora(steer), config, folder / ADAPTER_FILE)
+    save_merged(BaseGguf(folder / "base.gguf", config, steer), folder / MERGED_FILE)
+    flags = "--no-warmup", *EXACT, *NO_PROMPT_CACHE
+    with llama_server(folder, "-m", "base.gguf", "--lora", ADAPTER_FILE, *flags) as url:
+        without, adapted = (_log_probs(url, lora=[{"id": 0, "scale": scale}]) for scale in (0, 1))
+    with llama_server(folder, "-m", MERGED_FILE, *flags) as url:
+        return largest_differences((without, base), (adapted, steered), (_log_probs(url), steered), (base, steered))
+
+
+def _log_probs(url: str, **fields: Any) -> torch.Tensor:
+    body = {"prompt": TOKENS, "n_predict": 1, "n_probs": _VOCABULARY, **fields}
     likeliest = post(f"{url}/completion", body)["completion_probabilities"][0]["top_logprobs"]
     return torch.tensor([each["logprob"] for each in sorted(likeliest, key=lambda each: each["id"])])
 
@@ -112,4 +126,4 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
     sys.path[:0] = [str(arguments.llama_source), str(arguments.llama_source / "gguf-py")]
     # The folders are numbered, since llama.cpp looks for certain tokens in a model that is named like Phi-3.
     rows = ([kind, *_differences(kind, scratch / str(number))] for number, kind in enumerate(ARCHITECTURES))
-    print_table(["Largest difference", "With no adapter", "With the adapter", "The adapter's own effect"], rows)
+    print_table(["Largest difference", "Unsteered", "As an adapter", "Merged", "The steer's own effect"], rows)

@@ -3,15 +3,20 @@
 import argparse
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 
 import tenor
-from benchmarks.common import cache_path, print_table
+from benchmarks.common import cache_path, measured, print_table, read_rows, tenor_command
 from benchmarks.controls import described
+from benchmarks.engines.servers import post
+from benchmarks.protocols import generator
 from tenor.exporting.engine_check import Comparison
+
+_GREEDY_TOKENS = 32
 
 
 def voice_control(arguments: argparse.Namespace, voice: str) -> tenor.Control:
@@ -29,6 +34,38 @@ def base_gguf(arguments: argparse.Namespace, precision: str) -> Path:
         convert(arguments, Path(source), precision, unfinished := path.with_suffix(".part"))
         unfinished.rename(path)
     return path
+
+
+def quantised_gguf(arguments: argparse.Namespace, kind: str) -> Path:
+    if not (path := cache_path(arguments, "gguf", kind).with_suffix(".gguf")).exists():
+        command = ["llama-quantize", base_gguf(arguments, "f32"), unfinished := path.with_suffix(".part"), kind]
+        subprocess.run(command, check=True, capture_output=True)
+        unfinished.rename(path)
+    return path
+
+
+def export_merged(arguments: argparse.Namespace, base: Path, folder: Path) -> tuple[float, float]:
+    """The pirate merged into `base` by the command. Returns its seconds and its peak memory in GiB."""
+    steer = "--control", described(arguments, "pirate")[0], "--toward", "pirate"
+    return measured(*tenor_command("export", *steer, "--format", "gguf", "--base-gguf", base, "-o", folder))[:2]
+
+
+def reply(url: str, request: str, **settings: Any) -> str:
+    body = {"messages": [{"role": "user", "content": request}], **settings}
+    return post(f"{url}/v1/chat/completions", body)["choices"][0]["message"]["content"]
+
+
+def requests(arguments: argparse.Namespace, count: int) -> list[str]:
+    return [row["prompt"] for row in read_rows(arguments.data / "chat/requests.jsonl", count)]
+
+
+def print_greedy_agreement(arguments: argparse.Namespace, ask: Callable[[str, int], str], count: int = 6) -> None:
+    """`ask` gives the engine's greedy reply to a request, of at most so many tokens, steered toward the pirate."""
+    asked, steer = requests(arguments, count), voice_control(arguments, "pirate").toward("pirate")
+    settings = {"chat": True, "temperature": 0, "max_new_tokens": _GREEDY_TOKENS}
+    own = tenor.generate(*generator(arguments.model, "cpu"), asked, steer, **settings)
+    same = sum(ask(sample.prompt, _GREEDY_TOKENS).strip() == sample.text.strip() for sample in own)
+    print(f"\n{same} of {count} greedy replies of up to {_GREEDY_TOKENS} tokens are the same as Tenor's.")
 
 
 def version_of(*command: str) -> str:

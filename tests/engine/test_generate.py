@@ -53,7 +53,9 @@ def test_a_model_that_states_no_context_has_a_stated_limit(tokenizer):
 def test_a_recurrent_state_counts_toward_a_batchs_memory(architecture):
     if architecture in tiny.HYBRIDS and not tiny.returns_a_cache(tiny.model(architecture)):
         pytest.skip("this release of transformers keeps no state for it")
-    hybrid, plain = (Footprint.of(tiny.model(each), BoundSteer()).fixed for each in (architecture, "llama"))
+    hybrid, plain = (
+        Footprint.of(tiny.model(each), BoundSteer(), SamplingParams()).fixed for each in (architecture, "llama")
+    )
     assert hybrid - plain == cache_traits(tiny.model(architecture)).state_bytes > 0
 
 
@@ -92,7 +94,7 @@ def test_groups_keep_to_the_memory_budget_and_to_similar_lengths(model):
     sequences = [Sequence([1] * (100 if index < 3 else 5), steer, index) for index in range(40)]
 
     def sizes(memory):
-        return [len(group) for group, _ in split_into_groups(model, sequences, params, Budget(64, 64, memory))]
+        return [len(group) for group, _ in split_into_groups(model, sequences, params, Budget(64, 64, memory), False)]
 
     assert sizes(2**30) == [37, 3]
     assert sum(sizes(100_000)) == 40 and 1 < max(sizes(100_000)) < 15

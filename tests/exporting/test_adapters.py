@@ -1,5 +1,6 @@
 import json
 import shlex
+from datetime import date
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 import tenor
 from tenor import TenorError
 from tenor.chat.format import ChatFormat
-from tenor.exporting import formats
+from tenor.exporting.mlx_adapter import MLX_WEIGHTS
 from tenor.exporting.ollama import go_template
 from tests import tiny
 from tests.exporting.steers import TOKENS, mix, random_control
@@ -53,7 +54,7 @@ def test_any_other_control_is_refused_with_the_command_that_converts_it(format, 
 
 def test_a_wrong_format_a_missing_extra_and_no_steer_are_refused(tokenizer, tmp_path, monkeypatch):
     steer = mix(model := tiny.model("llama"))
-    monkeypatch.setattr(formats, "find_spec", lambda name: None)
+    monkeypatch.setattr("tenor.runtime.errors.find_spec", lambda name: None)
     for given, format, message in [
         (steer, "pfet", "mean 'peft'"),
         (steer, "gguf", "extra"),
@@ -95,9 +96,30 @@ def test_the_modelfile_keeps_the_templates_own_system_prompt():
     )
 
 
-def test_a_template_that_is_more_than_fixed_text_is_left_to_the_user(tmp_path):
+@pytest.mark.parametrize(
+    "opening, line",
+    [
+        ("{% for message in messages %}{{ loop.index }}{% endfor %}", "REQUIRES 0.33.0"),
+        ("Today is {{ strftime_now('%d %B %Y') }}.", "REQUIRES 0.33.0"),
+        ("Today is {{ strftime_now('%Y-%m-%d') }}.", '{{ "Today is " }}{{ currentDate }}{{ ".<|turn|>user: " }}'),
+    ],
+)
+def test_ollama_is_never_left_to_guess_a_template_or_given_a_fixed_date(opening, line, tmp_path):
     tokenizer, model = tiny.tokenizer(chat=True), tiny.model("llama")
-    tokenizer.chat_template = "{% for message in messages %}{{ loop.index }}. {{ message.content }}{% endfor %}"
-    tenor.export(model, tokenizer, mix(model), tmp_path, format="gguf")
-    assert "Add a TEMPLATE here" in (modelfile := (tmp_path / "Modelfile").read_text())
-    assert "\nTEMPLATE" not in modelfile and "ADAPTER ./adapter.gguf" in modelfile
+    tokenizer.chat_template = opening + tiny.CHAT_TEMPLATE
+    tenor.export(model, tokenizer, mix(model), tmp_path)
+    modelfile = (tmp_path / "Modelfile").read_text()
+    assert line in modelfile and ("\nTEMPLATE" in modelfile) != ("REQUIRES" in line)
+    assert str(date.today().year) not in modelfile
+
+
+def test_an_mlx_adapter_has_the_lora_transposed_under_mlx_lms_names(tokenizer, tmp_path):
+    steer = mix(model := tiny.model("llama"))
+    tenor.export(model, tokenizer, steer, tmp_path, format="mlx")
+    config, weights = json.loads((tmp_path / "adapter_config.json").read_text()), load_file(tmp_path / MLX_WEIGHTS)
+    assert config["num_layers"] == 2
+    assert config["lora_parameters"] == {"rank": 5, "scale": 1, "dropout": 0, "keys": ["mlp.down_proj"]}
+    expected = tiny.own_log_probs(tenor.apply(model, steer), TOKENS)
+    for name in (f"model.layers.{layer}.mlp.down_proj" for layer in range(2)):
+        model.get_submodule(name).weight.data += (weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]).T
+    torch.testing.assert_close(tiny.own_log_probs(model, TOKENS), expected, atol=1e-4, rtol=0)

@@ -5,51 +5,19 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import gguf
 import pytest
 import torch
 
 import tenor
 from benchmarks.engines.servers import EXACT, llama_server, post
 from tests import tiny
-from tests.exporting.steers import random_control
+from tests.exporting.gguf_files import write_base
+from tests.exporting.steers import TOKENS, random_control
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on the path"),
 ]
-
-
-def write_base(model, tokenizer, path):
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    # llama.cpp needs at least one merge. This one joins two bytes that no test's text has.
-    tokens = [*tokenizer.convert_ids_to_tokens(range(len(tokenizer))), "~~", "~~~"]
-    writer.add_token_list(tokens)
-    writer.add_token_merges(["~ ~"])
-    writer.add_token_types([gguf.TokenType.CONTROL if "<|" in token else gguf.TokenType.NORMAL for token in tokens])
-    writer.add_bos_token_id(tiny.END)
-    writer.add_eos_token_id(tiny.END)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(tokenizer.chat_template)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.state_dict().items():
-        if "q_proj" in name or "k_proj" in name:
-            # llama.cpp rotates neighbouring pairs, where transformers pairs a head's two halves.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 @pytest.fixture(scope="module")
@@ -126,3 +94,13 @@ def test_the_check_names_a_missing_key(engine, run):
     steer = "--control", engine.folder / "pirate", "--toward", "pirate", "--model", engine.folder / "model"
     status, _, error = run("export", *steer, "--check", engine.url)
     assert status == 2 and "401" in error and "--api-key" in error
+
+
+def test_a_merged_file_has_tenors_log_probabilities(engine, tokenizer, tmp_path):
+    steer = engine.steers[1]
+    tenor.export(engine.model, tokenizer, steer, tmp_path, format="gguf", base_gguf=engine.folder / "first/base.gguf")
+    with llama_server(tmp_path, "-m", "steered.gguf", "--threads", 1, *EXACT) as url:
+        body = {"prompt": TOKENS, "n_predict": 1, "n_probs": tiny.VOCABULARY, "temperature": 0}
+        [position] = post(f"{url}/completion", body)["completion_probabilities"]
+    found = torch.tensor([each["logprob"] for each in sorted(position["top_logprobs"], key=lambda each: each["id"])])
+    assert (found - tiny.own_log_probs(tenor.apply(engine.model, steer), TOKENS)[-1]).abs().max() < 0.001

@@ -8,13 +8,10 @@ from hypothesis import strategies as st
 import tenor
 from tenor import TenorError
 from tenor.chat.format import ChatFormat
-from tenor.control.method import Voice
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
 from tenor.evaluation.requests import built_in_requests
-from tenor.methods.layers import distillation
-from tenor.methods.layers.description import DescriptionTeacher
-from tenor.methods.layers.guidance import MARKED_NATS, MAX_RISE, MIN_SHARE, guided_targets, share_of_guidance
+from tenor.methods.layers import distillation, imitation
 from tenor.methods.layers.prompts import PromptSampler, TrainingPrompt, stock_prompts
 from tenor.methods.layers.repeats import continues_run
 from tenor.methods.layers.student import initial_state, lora_factors
@@ -27,14 +24,13 @@ from tenor.runtime.tensor_files import digest
 from tests import tiny
 
 QUICK = tiny.QUICK["layers"] | {"check_samples": 0}
-NO_ENDS = torch.zeros(0, dtype=torch.long)
-RISE = 4 - MARKED_NATS + MAX_RISE
-FLAGS = [f"--set={name}={value}" for name, value in QUICK.items()]
+QUICK_VOICE = tiny.QUICK_VOICE | {"check_samples": 0}
+FLAGS, VOICE_FLAGS = ([f"--set={name}={value}" for name, value in each.items()] for each in (QUICK, QUICK_VOICE))
 
 
 def described(model, chat=False, options=None, **changes):
     arguments = {"describe": "Say 1234", "label": "Digits", "prompts": tiny.PROMPTS} | changes
-    return tenor.train(model=model, tokenizer=tiny.tokenizer(chat), options=QUICK | (options or {}), **arguments)
+    return tenor.train(model=model, tokenizer=tiny.tokenizer(chat), options=QUICK_VOICE | (options or {}), **arguments)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +61,7 @@ def test_a_hybrid_or_recurrent_model_can_be_taught(architecture, monkeypatch):
     # A random Mamba hardly remembers the description, which would rightly be refused.
     monkeypatch.setattr("tenor.methods.layers.description.MIN_EFFECT", 0)
     model = tiny.model(architecture)
-    view = tenor.apply(model, described(model, options={"epochs": 1}).toward("digits"))
+    view = tenor.apply(model, described(model).toward("digits"))
     assert not torch.allclose(tiny.own_log_probs(view, [1, 2, 3]), tiny.own_log_probs(model, [1, 2, 3]), atol=1e-2)
 
 
@@ -89,100 +85,6 @@ def test_a_control_teaches_with_its_guard_and_its_fade_and_against_loops(model, 
     [targets] = ControlTeacher(control, model).targets([TrainingPrompt("123", context, 0)], [reply])
     expected = scores.softmax(1).gather(1, targets.candidates)
     torch.testing.assert_close((targets.base + targets.shift).exp()[:, :-1], expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("ending", "gap"),
-    [
-        ("ab", 0),
-        # It loses its rise for a quotation or a repeat, and 2 more for each longer run that it repeats.
-        ("12", -RISE),
-        ("bc b", -RISE),
-        ("aabc aab", -RISE - 4),
-    ],
-)
-def test_guidance_raises_no_token_that_would_copy(tokenizer, ending, gap):
-    def tokens(text):
-        return torch.tensor(tokenizer(text).input_ids, dtype=torch.long)
-
-    # The description raises c and x alike, so any gap between them is the doing of the other rules.
-    reply, favoured = tokens("z" + ending + "."), tokens("cx")
-    plain = torch.zeros(len(reply), tiny.VOCABULARY).log_softmax(1)
-    prompted = plain.index_add(1, favoured, torch.full((len(reply), 2), 4.0))
-    voiced = torch.ones(len(reply), dtype=torch.bool)
-    targets = guided_targets(reply, prompted, plain, plain, 9, tokens("12c"), voiced, NO_ENDS)
-    c, x = (float(targets.shift[-1, :-1][targets.candidates[-1] == token]) for token in favoured)
-    assert c - x == pytest.approx(gap, abs=1e-3)
-
-
-def test_guidance_gives_way_once_the_reply_has_the_voice():
-    shares = share_of_guidance(torch.tensor([1.0, 1.0, 8.0, 0.0, 20.0, 0.0]))
-    assert shares.tolist() == pytest.approx([1, 1, 1, 0.5, 0.5, MIN_SHARE])
-
-
-def test_what_a_description_moves_only_a_little_stays_the_base_models():
-    base, drift = torch.randn(2, 1, 50, generator=torch.Generator().manual_seed(0))
-    prompted, base = (base + drift.clamp(-MARKED_NATS / 2, MARKED_NATS / 2)).log_softmax(1), base.log_softmax(1)
-    reply, voiced = torch.tensor([0]), torch.tensor([True])
-    targets = guided_targets(reply, prompted, base, base, 9, torch.tensor([1]), voiced, NO_ENDS)
-    assert float(targets.shift.abs().max()) < 1e-5
-
-
-def test_guidance_never_hastens_the_end_of_a_reply():
-    base, end = torch.zeros(1, 50).log_softmax(1), torch.tensor([7])
-    prompted, voiced = base.index_add(1, end, torch.full((1, 1), 4.0)).log_softmax(1), torch.tensor([True])
-    largest = [
-        float(guided_targets(torch.tensor([0]), prompted, base, base, 9, NO_ENDS, voiced, ends).shift.max())
-        for ends in (NO_ENDS, end)
-    ]
-    assert largest[0] > 1 and largest[1] < 1e-5
-
-
-def test_the_teacher_alone_reads_its_own_examples_after_the_system_prompt():
-    model, chat_format = tiny.model("llama"), ChatFormat(tiny.tokenizer(chat=True))
-    teacher = DescriptionTeacher(Voice("v", "Say 1234"), model, (model, chat_format), True, 3)
-    chat = [{"role": "system", "content": "Sell"}, {"role": "user", "content": "Hi"}]
-    [prompt] = PromptSampler([chat], chat_format, True, 100, 1).voiced(1, 1, [])
-    reply, room = chat_format.encode("Softly now"), teacher.room
-    [before] = teacher.targets([prompt], [reply])
-    with seeded(0):
-        [example] = teacher.write_examples(["Why?"], SamplingParams(max_new_tokens=4))
-    teacher.use_examples([example])
-    [after] = teacher.targets([prompt], [reply])
-    assert teacher._after_examples([prompt])[0].prompt == [chat[0], *example, chat[1]]
-    assert example[0]["content"] == "Why?" and teacher.room < room
-    assert not torch.equal(before.shift, after.shift)
-
-
-def test_a_descriptions_teacher_leaves_the_opening_code_and_figures_to_the_base_model():
-    model, chat_format = tiny.model("llama"), ChatFormat(tiny.tokenizer(chat=True))
-    teacher = DescriptionTeacher(Voice("v", "Say 1234"), model, (model, chat_format), True, 3)
-    [prompt] = PromptSampler(["Hi"], chat_format, True, 100, 1).voiced(1, 1, [])
-    reply = chat_format.encode("Soft```ab```ok")
-    [targets] = teacher.targets([prompt], [reply])
-    likeliest = tiny.own_log_probs(model, prompt.context + reply[:-1])[-len(reply) :].argmax(1).tolist()
-    is_figure = [chat_format.tokenizer.decode([token]) in " 0123456789" for token in likeliest]
-    is_prose = [mark == "v" for mark in "..vvv.......vv"]
-    assert targets.shift.any(1).tolist() == [
-        prose and not figure for prose, figure in zip(is_prose, is_figure, strict=True)
-    ]
-    figures = chat_format.encode("aaa77a")
-    assert teacher._may_have_voice(prompt, chat_format.encode("abc\nde"), figures).tolist() == [
-        0,
-        0,
-        1,
-        0,
-        1,
-        1,
-    ]
-
-
-def test_a_task_is_answered_before_its_voice_begins():
-    model, chat_format = tiny.model("llama"), ChatFormat(tiny.tokenizer(chat=True))
-    teacher = DescriptionTeacher(Voice("v", "Say 1234"), model, (model, chat_format), True, 3)
-    task = TrainingPrompt("2+2?", chat_format.encode("2+2?"), 0, answer_first=True)
-    voiced = teacher._may_have_voice(task, chat_format.encode("Four.Arr"), chat_format.encode("a" * 8))
-    assert voiced.tolist() == [False] * 5 + [True] * 3
 
 
 def test_an_opposite_changes_what_is_learned(voice):
@@ -228,24 +130,6 @@ def test_a_repeated_run_is_found_only_in_the_text_before_it(reply, length):
         assert found[place].tolist() == expected
 
 
-def test_the_student_of_a_description_comes_nearer_to_its_teacher_on_new_prompts(voice, tokenizer):
-    model, control = voice
-    teacher = DescriptionTeacher(Voice("digits", "Say 1234"), model, (model, ChatFormat(tokenizer)), False, 3)
-    exercises = PromptSampler(["b", "Hello you", "The dog"], ChatFormat(tokenizer), False, 20, 3).voiced(30, 1, [])
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        replies = teacher.write(exercises, SamplingParams(max_new_tokens=6))
-    targets = Targets.joined(teacher.targets(exercises, replies))
-
-    def distance(strength):
-        view = tenor.apply(model, control.toward("digits", strength))
-        pairs = zip(exercises, replies, strict=True)
-        steps = [tiny.own_log_probs(view, each.context + reply)[len(each.context) - 1 : -1] for each, reply in pairs]
-        return targets.divergence(torch.cat(steps), 1).mean()
-
-    assert distance(1) < distance(0) < distance(-1)
-
-
 def test_away_from_a_description_is_the_negative_of_its_lora(voice):
     model, control = voice
     assert control.labels == ["not digits", "digits"]
@@ -261,8 +145,7 @@ def test_tasks_change_less_for_being_preserved():
         texts = sample_base_model(model, contexts, SamplingParams(max_new_tokens=8))
 
     def change(questions):
-        # An epoch is a step or two here, and the two losses need a few dozen to settle.
-        options = {"plain_questions": questions, "rounds": 1, "epochs": 20}
+        options = {"plain_questions": questions, "rounds": 1}
         view, total = tenor.apply(model, described(model, True, options).toward("digits")), 0
         for text in texts:
             base, steered = (tiny.own_log_probs(each, text.context + text.text) for each in (model, view))
@@ -281,34 +164,35 @@ def test_later_turns_follow_earlier_replies():
     assert [message["content"] for message in chat] == ["First?", "So.", "Next?"]
 
 
-def test_a_killed_job_carries_on_from_its_last_round(voice, tmp_path, monkeypatch):
-    model, control = voice
-    whole_round, started = distillation._run_round, []
+@pytest.mark.parametrize("module, step", [(imitation._Writer, "write"), (distillation, "_run_round")])
+def test_a_killed_job_carries_on_from_its_last_round(module, step, model, control, tmp_path, monkeypatch):
+    def train(**arguments):
+        if module is not distillation:
+            return described(model, **arguments)
+        return tenor.train(teacher=control, model=model, tokenizer=tiny.tokenizer(), options=QUICK, **arguments)
 
-    def die_in_the_second(job, teacher, this, state):
-        started.append(this.number)
-        if started == [0, 1]:
+    unbroken, whole_step, started = train(), getattr(module, step), []
+
+    def die_in_the_second(*arguments):
+        started.append(arguments)
+        if len(started) == 2:
             raise KeyboardInterrupt
-        return whole_round(job, teacher, this, state)
+        return whole_step(*arguments)
 
-    monkeypatch.setattr(distillation, "_run_round", die_in_the_second)
+    monkeypatch.setattr(module, step, die_in_the_second)
     with pytest.raises(KeyboardInterrupt):
-        described(model, work_dir=tmp_path)
-    assert digest(described(model, work_dir=tmp_path)._weights) == digest(control._weights)
-    described(model, work_dir=tmp_path, describe="Say abcd")
-    assert started == [0, 1, 1, 0, 1]
+        train(work_dir=tmp_path)
+    assert digest(train(work_dir=tmp_path)._weights) == digest(unbroken._weights) and len(started) == 3
+    train(work_dir=tmp_path, prompts=["Other", "prompts"])
+    assert len(started) == 5
 
 
-def test_a_writer_reads_the_description_in_the_models_place(voice, model_folder):
-    model, control = voice
-    assert digest(described(model, options={"writer": model_folder})._weights) != digest(control._weights)
-
-
-def test_a_writer_with_another_vocabulary_is_refused(voice, tmp_path):
-    tiny.model(vocab_size=300).save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    with pytest.raises(TenorError, match="another vocabulary"):
-        described(voice[0], options={"writer": tmp_path})
+def test_a_writer_gives_the_examples_in_the_models_place(tmp_path):
+    tiny.model(vocab_size=300, max_position_embeddings=1024).save_pretrained(tmp_path)
+    tiny.tokenizer(chat=True).save_pretrained(tmp_path)
+    model = tiny.model("llama", max_position_embeddings=1024)
+    own, shown = (described(model, True, options) for options in ({}, {"writer": tmp_path}))
+    assert digest(own._weights) != digest(shown._weights)
 
 
 def test_a_description_that_only_replaces_the_templates_own_prompt_is_not_understood():
@@ -319,7 +203,7 @@ def test_a_description_that_only_replaces_the_templates_own_prompt_is_not_unders
     )
     model = tiny.model("gemma3_text", layer_types=["sliding_attention"] * 2)
     with pytest.raises(TenorError, match="does not understand"):
-        tenor.train(describe="Say 1234", label="digits", model=model, tokenizer=tokenizer, options=QUICK)
+        tenor.train(describe="Say 1234", label="digits", model=model, tokenizer=tokenizer, options=QUICK_VOICE)
 
 
 def test_a_model_that_ignores_the_description_is_said_to():
@@ -345,6 +229,8 @@ def test_a_model_that_ignores_the_description_is_said_to():
         ({"method": "chrt"}, "Only the method layers"),
         ({"prompts": ["a" * 300]}, "No prompt fits"),
         ({"options": {"token_budget": 9000}}, "set round_tokens"),
+        ({"options": {"epochs": 2}}, "fits in one step"),
+        ({"options": {"writer": "any/model"}}, "not trained as a chat"),
         ({"options": {"fade": 1}}, "one constant strength"),
         ({"describe": None, "label": None, "teacher": 3}, "teacher must be a control"),
     ],
@@ -360,7 +246,7 @@ def test_an_option_for_descriptions_is_refused_with_another_teacher(model, contr
 
 
 def test_the_command_trains_from_a_sentence_and_compares_with_it(run, model_folder, tmp_path):
-    folder, flags = tmp_path / "voice", ["--model", model_folder, "--label", "loud", *FLAGS]
+    folder, flags = tmp_path / "voice", ["--model", model_folder, "--label", "loud", *VOICE_FLAGS]
     assert run("train", "--describe", "Be [bold]LOUD", *flags, "-o", folder)[0] == 0
     assert "Be [bold]LOUD" in run("inspect", folder)[1] and "LOUD" not in (folder / "README.md").read_text()
     compare = "generate", "ab", "--control", folder, "--compare", "--max-new-tokens", 4

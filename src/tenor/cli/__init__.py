@@ -67,6 +67,11 @@ def main(arguments: list[str] | None = None) -> None:
                 sys.stdout.flush()
         except TenorError as error:
             _fail(str(error))
+        except RuntimeError as error:
+            # By name, since importing torch would slow every command's start.
+            if type(error).__name__ != "OutOfMemoryError":
+                raise
+            _fail("The GPU ran out of memory. Try --quantize nf4, --device balanced, or a smaller --batch-size.")
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise

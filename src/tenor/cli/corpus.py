@@ -28,6 +28,7 @@ def add(
     revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
 ) -> None:
     """Add text to a control, without training again. After a kill, the same command carries on."""
     if not control.expanduser().exists():
@@ -44,6 +45,7 @@ def add(
             work_dir=work,
             device=device,
             dtype=dtype,
+            quantize=quantize,
             encoding=encoding,
             revision=revision,
         )

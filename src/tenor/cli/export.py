@@ -23,8 +23,11 @@ def export(
     away_from: flags.AwayFrom = None,
     format: Annotated[
         str,
-        Option(metavar="F", help="checkpoint for a whole model, peft for vLLM, or gguf for llama.cpp and Ollama."),
+        Option(metavar="F", help="checkpoint (a whole model), peft (vLLM), gguf (llama.cpp and Ollama) or mlx."),
     ] = "checkpoint",
+    base_gguf: Annotated[
+        Path | None, Option(metavar="FILE", help="The model's GGUF file. A copy gets the steer merged in, for Ollama.")
+    ] = None,
     model: flags.Model = None,
     settings: flags.Settings = None,
     revision: flags.Revision = None,
@@ -50,8 +53,10 @@ def export(
             raise TenorError("--served-as and --extra-body go with --check URL.")
         if output is None:
             raise TenorError("Name a folder for the export with -o, or an engine to check with --check.")
-        check_format(format)
+        check_format(format, base_gguf)
         check_folder_target(output.expanduser(), "export")
+    elif base_gguf:
+        raise TenorError("--check writes nothing, so it takes no --base-gguf.")
     fields = _parse_fields(extra_body)
 
     from tenor.cli.steers import base_name, load_base, load_controls, parse_steer, trained_revision
@@ -59,7 +64,7 @@ def export(
     from tenor.exporting.engine_check import compare_engine
     from tenor.exporting.engine_client import EngineClient
     from tenor.exporting.weights import check_exportable
-    from tenor.models.loading import stored_dtype
+    from tenor.models.loading import load_tokenizer, load_without_weights, stored_dtype
 
     loaded = load_controls(controls, flags.parse_settings(settings))
     steer, name = parse_steer(loaded, toward, away_from), base_name(loaded, model)
@@ -72,12 +77,12 @@ def export(
         print(comparison := compare_engine(engine, *load_base(loaded, name, "cpu", dtype, revision), steer))
         raise Exit(0 if comparison.is_steered_as_meant else 1)
     assert output is not None
-    tenor.export(
-        *load_base(loaded, name, "cpu", stored_dtype(name, revision) if dtype == "auto" else dtype, revision),
-        steer,
-        output,
-        format,
-    )
+    if base_gguf:
+        # The file has the weights, and a model that runs quantised may not fit in memory whole.
+        base = load_without_weights(name, revision), load_tokenizer(name, revision)
+    else:
+        base = load_base(loaded, name, "cpu", stored_dtype(name, revision) if dtype == "auto" else dtype, revision)
+    tenor.export(*base, steer, output, format, base_gguf)
     print(printable(f"Saved {output}. Its README.md has the commands for each engine."))
 
 

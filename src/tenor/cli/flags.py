@@ -21,6 +21,7 @@ TemplateArguments = Annotated[
 ]
 Device = Annotated[str, Option(metavar="D", help="cpu, cuda, mps, auto for the best at hand, balanced for all GPUs.")]
 Dtype = Annotated[str, Option(metavar="T", help="float32, bfloat16, float16, or auto for the best at hand.")]
+Quantize = Annotated[str | None, Option(metavar="Q", help="nf4 loads the model in 4 bits, through bitsandbytes.")]
 Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same result.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Settings = Annotated[

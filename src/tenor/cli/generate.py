@@ -54,6 +54,7 @@ def generate(
     revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
 ) -> None:
     """Generate steered text. With -o, the same command carries on after a kill."""
     if (prompt is None) == (prompts is None):
@@ -91,7 +92,7 @@ def generate(
         steer = parse_steer(loaded, toward, away_from)
         # Resolved here, so that the base model's side of a comparison has them too.
         arguments = parse_template_arguments(steer, template_arguments)
-        base, tokenizer = load_base(loaded, model, device, dtype, revision)
+        base, tokenizer = load_base(loaded, model, device, dtype, revision, quantize)
         chat = uses_chat(steer, has_template := ChatFormat(tokenizer).has_template, system, chat)
         if output and writing and not compare:
             resolved, (_, work) = SamplingParams.resolve(sampling, base.generation_config), writing

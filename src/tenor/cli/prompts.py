@@ -81,6 +81,7 @@ def hardest(
     encoding: flags.Encoding = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
 ) -> None:
     """Keep the prompts whose continuations most often have an unwanted label (CHRT's Section 4.2)."""
     for target in filter(None, (output, rest)):
@@ -97,7 +98,7 @@ def hardest(
 
     sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
     scorer = load_judge(judge_source(judge, judge_model), label, device, dtype)
-    base, tokenizer = load_base([], model, device, dtype, revision)
+    base, tokenizer = load_base([], model, device, dtype, revision, quantize)
     rates = prompt_sets.hit_rates(
         [prompt for prompt, _ in rows],
         lambda chunk: tenor.generate(base, tokenizer, chunk, n=n, seed=seed, chat=chat, **sampling),

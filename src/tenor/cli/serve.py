@@ -1,12 +1,11 @@
 """`tenor serve`."""
 
-from importlib.util import find_spec
 from typing import Annotated
 
 from typer import Option
 
 from tenor.cli import flags
-from tenor.runtime.errors import TenorError
+from tenor.runtime.errors import require_extra
 from tenor.server.limits import Limits
 
 _USUAL = Limits()
@@ -52,10 +51,10 @@ def serve(
     revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
 ) -> None:
     """Serve the model over the OpenAI API, with a playground. Each request chooses its own steer."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise TenorError('Serving needs the serve extra. In Tenor\'s folder, run: pip install ".[serve]"')
+    require_extra("Serving", "serve", "fastapi", "uvicorn")
 
     from tenor.server.listening import listening_socket, run
     from tenor.server.protection import Access
@@ -73,6 +72,6 @@ def serve(
         )
         with without_thread_pool():
             loaded = load_controls(controls or [], flags.parse_settings(settings))
-            served = ServedModel(*load_base(loaded, model, device, dtype, revision), loaded)
+            served = ServedModel(*load_base(loaded, model, device, dtype, revision, quantize), loaded)
             app = build_app(served, limits, access)
         run(app, socket, served.name, access.owner_key, shutdown_seconds)

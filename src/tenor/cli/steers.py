@@ -66,12 +66,17 @@ def parse_template_arguments(steer: Steer, typed: list[str] | None) -> dict[str,
 
 
 def load_base(
-    controls: Sequence[Control], model: str | None, device: str, dtype: str, revision: str | None = None
+    controls: Sequence[Control],
+    model: str | None,
+    device: str,
+    dtype: str,
+    revision: str | None = None,
+    quantize: str | None = None,
 ) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     name = base_name(controls, model)
     revision = revision or trained_revision(controls, name)
-    return load_model(name, device, dtype, revision), load_tokenizer(name, revision)
+    return load_model(name, device, dtype, revision, quantize), load_tokenizer(name, revision)
 
 
 def trained_revision(controls: Sequence[Control], model: str) -> str | None:

@@ -70,6 +70,7 @@ def sweep(
     revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
 ) -> None:
     """Measure what a control gains and what it costs, say whether it is fit to ship, and recommend a strength.
 
@@ -110,6 +111,7 @@ def sweep(
             revision=revision,
             device=device,
             dtype=dtype,
+            quantize=quantize,
             **sampling,
         )
         result.save_page(output)

@@ -56,6 +56,7 @@ def train(
     revision: flags.Revision = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
 ) -> None:
     """Train a control from labelled texts, a judge, a description or another control. After a kill, it carries on."""
     started = time.monotonic()
@@ -74,6 +75,7 @@ def train(
             seed=seed,
             device=device,
             dtype=dtype,
+            quantize=quantize,
             work_dir=work,
             judge=judge,
             judge_model=judge_model,

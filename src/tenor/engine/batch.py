@@ -1,6 +1,7 @@
 """A batch: groups that share a KV cache, and so go through the model in one forward pass."""
 
 import torch
+from transformers import PreTrainedConfig
 
 from tenor.engine.kv_cache import KVCache
 from tenor.engine.sequence import Sequence, SequenceGroup
@@ -9,9 +10,9 @@ from tenor.engine.sequence import Sequence, SequenceGroup
 class Batch:
     """Its rows are those of its groups in order, padded on the left to the longest."""
 
-    def __init__(self, groups: list[SequenceGroup], joinable: bool) -> None:
-        self.groups, self.joinable = groups, joinable
-        self.cache = KVCache(joinable=joinable)
+    def __init__(self, groups: list[SequenceGroup], joinable_for: PreTrainedConfig | None) -> None:
+        self.groups, self.joinable = groups, joinable_for is not None
+        self.cache = KVCache(joinable_for=joinable_for)
         # True until the model has read the prompts to their end.
         self.is_prefilling = True
         self._index_rows()

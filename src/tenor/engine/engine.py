@@ -43,9 +43,10 @@ class Engine:
         top: int | None = None,
     ) -> list[SequenceGroup]:
         """Queue sequences for the next steps. To cancel the request, `end` the groups that this returns."""
+        shows_logits = explain_with is not None or observer is not None
         groups = [
             SequenceGroup(members, params, footprint, explain_with, observer, top)
-            for members, footprint in split_into_groups(self._model, sequences, params, self._budget)
+            for members, footprint in split_into_groups(self._model, sequences, params, self._budget, shows_logits)
         ]
         self._scheduler.waiting += groups
         return groups

@@ -13,10 +13,10 @@ from tenor.engine.sequence import Sequence
 
 
 def split_into_groups(
-    model: PreTrainedModel, sequences: Iterable[Sequence], params: SamplingParams, budget: Budget
+    model: PreTrainedModel, sequences: Iterable[Sequence], params: SamplingParams, budget: Budget, shows_logits: bool
 ) -> Iterator[tuple[list[Sequence], Footprint]]:
     """Each group's sequences, with the memory that one of them takes."""
-    footprint_of = cache(partial(Footprint.of, model))
+    footprint_of = cache(partial(Footprint.of, model, params=params, shows_logits=shows_logits))
     switch = rope_switch(model)
     alike: dict[tuple, list[Sequence]] = {}
     for sequence in sequences:
@@ -33,7 +33,7 @@ def split_into_groups(
             shortest, longest = len(group[0].prompt_tokens), len(sequence.prompt_tokens)
             # Past LongRoPE's switch, the longest row would change the frequencies of the others too.
             is_padding_safe = can_pad and not (switch and longest + params.max_new_tokens > switch)
-            is_similar = can_share_batch(shortest, longest) if is_padding_safe else shortest == longest
+            is_similar = can_share_batch(shortest, longest, model.device) if is_padding_safe else shortest == longest
             memory = footprint.total(len(group) + 1, longest, params.max_new_tokens)
             if not is_similar or len(group) == budget.decode_tokens or memory > budget.memory:
                 yield group, footprint

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
-from transformers import PreTrainedModel
+from torch.utils._pytree import tree_leaves, tree_map
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from tenor.models.backbone import Backbone, forward_arguments
@@ -19,11 +19,23 @@ KeysAndValues = Sequence[Tensor]
 # The argument's name differs between models, and between releases of transformers.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 _SPARE_POSITIONS = 32
+# The kinds of layer whose rows can be put together. They go by name, since early releases of transformers lack some.
+# A DummyLayer holds nothing: its attention reads another layer's keys and values, as in Gemma 3n and 4.
+_JOINABLE_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "DummyLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+}
+_STATES = ("conv_states", "recurrent_states")
 
 
 class CacheTraits(NamedTuple):
     # Whether every layer caches keys and values and nothing else.
     is_attention_only: bool
+    # Whether the rows of two caches can be put in one.
+    is_joinable: bool
     # The size of one row's recurrent and convolutional states. They do not grow.
     state_bytes: int
     # The size of one token's keys and values. It is measured, since heads may differ by layer.
@@ -38,13 +50,13 @@ class KVCache:
 
     Args:
         prefix: Keys and values of one row, which stand in for those of every row's first tokens.
-        joinable: Keep even the positions that have left a sliding window, so that two caches can be aligned.
-            Only for a model whose cache `is_attention_only`.
+        joinable_for: The config of a model whose cache `is_joinable`. The cache then keeps even the positions that
+            have left a sliding window, so that it can be aligned with another.
     """
 
-    def __init__(self, prefix: KeysAndValues = (), joinable: bool = False) -> None:
-        self._prefix = prefix
-        self._cache: Cache | None = DynamicCache() if joinable else None
+    def __init__(self, prefix: KeysAndValues = (), joinable_for: PreTrainedConfig | None = None) -> None:
+        self._prefix, self._is_joinable = prefix, joinable_for is not None
+        self._cache: Cache | None = _without_windows(joinable_for) if joinable_for else None
         self.length = 0
         # Whether any row is padded. None until the runner has looked, since looking waits for an accelerator.
         self.is_padded: bool | None = None
@@ -72,21 +84,29 @@ class KVCache:
 
     def join(self, others: Sequence["KVCache"]) -> None:
         """Put the rows of `others` after these, with the shorter ones padded on the left."""
-        for layer, *other_layers in zip(self._layers(), *(other._layers() for other in others), strict=True):
-            layer.join(other_layers)
-        self.length = max(cache.length for cache in (self, *others))
-        self.is_padded = None
+        self.length, self.is_padded = max(cache.length for cache in (self, *others)), None
+        for layers in zip(self._layers(), *(other._layers() for other in others), strict=True):
+            if _has_keys(layers[0]):
+                keys, values = ([getattr(layer, name) for layer in layers] for name in ("keys", "values"))
+                _hold(layers[0], [_stacked(keys, self.length), _stacked(values, self.length)], self.length)
+            for name in _STATES:
+                if hasattr(layers[0], name):
+                    setattr(layers[0], name, tree_map(_cat_states, *(getattr(layer, name) for layer in layers)))
+            _count_as_read(layers[0], self.length)
 
     def keep_last(self, length: int) -> None:
         """Drop all but the last `length` positions, once the earlier ones hold only padding."""
-        if length < self.length:
+        if length < self.length and self._is_joinable:
             for layer in self._layers():
-                layer.keep_last(length)
+                if _has_keys(layer):
+                    buffers = getattr(layer, "_buffers", None) or (layer.keys, layer.values)
+                    _hold(layer, [buffer[..., self.length - length :, :] for buffer in buffers], length)
+                _count_as_read(layer, length)
             self.length, self.is_padded = length, None
 
     def rewind(self, length: int) -> None:
         """Forget all that was read past the first `length` positions."""
-        if layers := self._layers():
+        if (layers := self._layers()) and all(type(layer) is PreallocatedCacheLayer for layer in layers):
             for layer in layers:
                 layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
             self.length = length
@@ -97,10 +117,36 @@ class KVCache:
     def clear(self) -> None:
         self._cache, self.length = None, 0
 
-    def _layers(self) -> list["PreallocatedCacheLayer"]:
-        """The cache's layers if each holds every position, and otherwise none."""
-        layers = getattr(self._cache, "layers", [])
-        return layers if all(type(layer) is PreallocatedCacheLayer for layer in layers) else []
+    def _layers(self) -> list[Any]:
+        return getattr(self._cache, "layers", [])
+
+
+def _without_windows(config: PreTrainedConfig) -> Cache:
+    cache = DynamicCache(config=config)
+    cache.layers = [DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in cache.layers]
+    return cache
+
+
+def _has_keys(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and layer.get_seq_length() > 0
+
+
+def _hold(layer: Any, buffers: list[Tensor], length: int) -> None:
+    """Make the first `length` positions of two buffers the layer's keys and values."""
+    layer.keys, layer.values = (buffer.narrow(-2, 0, length) for buffer in buffers)
+    if isinstance(layer, PreallocatedCacheLayer):
+        layer._buffers = buffers
+
+
+def _cat_states(*states: Tensor | None) -> Tensor | None:
+    """A recurrent state has no positions to align. A layer that keeps only a convolution's has None for the other."""
+    return None if states[0] is None else torch.cat(states)  # type: ignore[arg-type]
+
+
+def _count_as_read(layer: Any, length: int) -> None:
+    """A model may ask any layer how many positions the batch has, padding included."""
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.fill_(length)
 
 
 class PreallocatedCacheLayer(DynamicLayer):
@@ -119,33 +165,14 @@ class PreallocatedCacheLayer(DynamicLayer):
             self._buffers = [_with_room(states, added) for states in (self.keys, self.values)]
         self._buffers[0].narrow(-2, start, added).copy_(key_states)
         self._buffers[1].narrow(-2, start, added).copy_(value_states)
-        self._show(start + added)
+        _hold(self, self._buffers, start + added)
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if length := self.get_seq_length():
             rows = beam_idx.to(self.keys.device)
             # Selecting from the buffers brings the spare room along, in one copy.
-            self._buffers = [buffer.index_select(0, rows) for buffer in self._buffers or (self.keys, self.values)]
-            self._show(length)
-
-    def join(self, others: Sequence["PreallocatedCacheLayer"]) -> None:
-        layers = [self, *others]
-        length = max(layer.get_seq_length() for layer in layers)
-        self._buffers = [
-            _stacked([layer.keys for layer in layers], length),
-            _stacked([layer.values for layer in layers], length),
-        ]
-        self._show(length)
-
-    def keep_last(self, length: int) -> None:
-        dropped = self.get_seq_length() - length
-        self._buffers = [buffer[..., dropped:, :] for buffer in self._buffers or (self.keys, self.values)]
-        self._show(length)
-
-    def _show(self, length: int) -> None:
-        self.keys = self._buffers[0].narrow(-2, 0, length)
-        self.values = self._buffers[1].narrow(-2, 0, length)
+            _hold(self, [buffer.index_select(0, rows) for buffer in self._buffers or (self.keys, self.values)], length)
 
 
 def _with_room(states: Tensor, added: int) -> Tensor:
@@ -227,7 +254,14 @@ def cache_traits(model: PreTrainedModel) -> CacheTraits:
         state_bytes = sum(state.nbytes for state in states if isinstance(state, Tensor))
         cached = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
         token_bytes = sum(each.nbytes for each in cached if isinstance(each, Tensor))
-        _TRAITS[model] = CacheTraits(is_attention_only, state_bytes, token_bytes)
+        # A model that adds layers to its cache as it runs, or leaves some unused, knows more of them than Tenor does.
+        is_joinable = (
+            type(cache) is DynamicCache
+            and all(type(layer).__name__ in _JOINABLE_LAYERS for layer in layers)
+            and len(layers) == len(DynamicCache(config=model.config).layers)
+            and token_bytes > 0
+        )
+        _TRAITS[model] = CacheTraits(is_attention_only, is_joinable, state_bytes, token_bytes)
     return _TRAITS[model]
 
 

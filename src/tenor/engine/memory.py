@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from tenor.engine.kv_cache import cache_traits
 from tenor.engine.model_runner import reads_in_chunks
+from tenor.engine.sampling_params import SamplingParams
 from tenor.interventions.steering import BoundSteer
 from tenor.models.head import head_shape
 
@@ -22,8 +23,8 @@ _CPU_SERVING_TOKENS = 96
 _ACCELERATOR_SERVING_TOKENS = 2048
 # A reply with no max_tokens may fill the context, and hardly any does. Counting all of that would leave room for few.
 _SERVING_LOOKAHEAD = 1024
-# While it is sampled, a row holds a few float32 copies of its logits.
-_BYTES_A_LOGIT = 3 * 4
+# While it is sampled, a row holds several copies of its logits. The filters that sort the vocabulary hold far more.
+_BYTES_A_LOGIT, _BYTES_A_SORTED_LOGIT = 17, 71
 # A forward pass holds about this many float32 vectors of the hidden size for each token.
 _BYTES_AN_ACTIVATION = 16 * 4
 
@@ -68,17 +69,19 @@ class Footprint:
     fixed: int
 
     @classmethod
-    def of(cls, model: PreTrainedModel, steer: BoundSteer) -> Self:
+    def of(cls, model: PreTrainedModel, steer: BoundSteer, params: SamplingParams, shows_logits: bool = False) -> Self:
         models = [model, *steer.helpers]
-        if steer.shifts_layers:
-            # The base model may have to run beside the shifted one.
+        if steer.shifts_layers and (steer.guard or steer.logits_interventions or shows_logits):
+            # The base model runs beside the shifted one.
             models.append(model)
+        is_sorted = params.typical_p < 1 or params.epsilon_cutoff or params.eta_cutoff
+        logit_bytes = _BYTES_A_SORTED_LOGIT if is_sorted else _BYTES_A_LOGIT
         vocabulary, hidden_size = head_shape(model)
         return cls(
             per_token=sum(cache_traits(each).token_bytes for each in models),
             # A chunk's activations do not grow with the prompt.
             per_prompt_token=0 if reads_in_chunks(model) else _BYTES_AN_ACTIVATION * hidden_size,
-            fixed=sum(_BYTES_A_LOGIT * vocabulary + cache_traits(each).state_bytes for each in models),
+            fixed=sum(logit_bytes * vocabulary + cache_traits(each).state_bytes for each in models),
         )
 
     def total(self, sequences: int, prompt_length: int, new_tokens: int) -> int:

@@ -1,8 +1,10 @@
 """One forward pass: the tokens that a cache has not seen go in, and the vectors that enter the head come out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from tenor.engine.kv_cache import (
@@ -16,6 +18,10 @@ from tenor.engine.kv_cache import (
 from tenor.interventions.protocols import Strengths
 from tenor.interventions.shifts import LayerHooks
 from tenor.models.backbone import Backbone, forward_arguments
+from tenor.models.positions import RowPositions
+
+# On Hopper, torch may choose cuDNN's attention, which plans again for each new length, and so at every step.
+_CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class ModelRunner:
@@ -27,6 +33,7 @@ class ModelRunner:
         self._takes_positions = "position_ids" in forward_arguments(model)
         self._cache_argument = cache_argument(model)
         self._rope_switch = rope_switch(model)
+        self._positions = RowPositions(self._backbone.model)
         self._strengths: Strengths = {}
         self._layer_hooks = LayerHooks(self._backbone.model, lambda: self._strengths)
 
@@ -48,13 +55,14 @@ class ModelRunner:
         if cache.is_padded:
             inputs["attention_mask"] = mask
         if self._takes_positions:
-            inputs["position_ids"] = _position_ids(mask)[:, cache.length :]
+            inputs["position_ids"] = self._positions.ids = _position_ids(mask)[:, cache.length :]
         if self._cache_argument:
             inputs |= {self._cache_argument: cache.for_forward(mask), "use_cache": True}
         self._strengths = strengths or {}
         for intervention in self._strengths:
             self._layer_hooks.attach(intervention)
-        hidden, output = self._backbone(**inputs)
+        with self._attention_kernels():
+            hidden, output = self._backbone(**inputs)
         cache.update(output.get(self._cache_argument), tokens.shape[1])
         return hidden[:, -unread:]
 
@@ -76,9 +84,12 @@ class ModelRunner:
         cache = cache_from_tensors(past)
         inputs = {"inputs_embeds" if new.is_floating_point() else "input_ids": new, self._cache_argument: cache}
         if self._takes_positions:
-            inputs["position_ids"] = _position_ids(mask)[:, -new.shape[1] :]
+            inputs["position_ids"] = self._positions.ids = _position_ids(mask)[:, -new.shape[1] :]
         hidden, _ = self._backbone(**inputs, attention_mask=mask, use_cache=True)
         return hidden, tensors_of(cache)
+
+    def _attention_kernels(self) -> AbstractContextManager[object]:
+        return sdpa_kernel(_CUDA_ATTENTION) if self.device.type == "cuda" else nullcontext()
 
 
 def takes_padding(model: PreTrainedModel) -> bool:
@@ -92,7 +103,13 @@ def reads_in_chunks(model: PreTrainedModel) -> bool:
     A recurrent layer takes one token at a time once it has a state. LongRoPE chooses its frequencies by the last
     position of each pass.
     """
-    return not rope_switch(model) and cache_traits(model).is_attention_only
+    traits = cache_traits(model)
+    return not rope_switch(model) and (traits.is_attention_only or traits.is_joinable) and not traits.state_bytes
+
+
+def joins_batches(model: PreTrainedModel) -> bool:
+    """Whether rows that were read apart can go on in one batch. Under LongRoPE, a row depends on the longest."""
+    return not rope_switch(model) and cache_traits(model).is_joinable and takes_padding(model)
 
 
 def rope_switch(model: PreTrainedModel) -> int | None:

@@ -4,29 +4,31 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import torch
 from transformers import PreTrainedModel
 
 from tenor.engine.batch import Batch
 from tenor.engine.memory import Budget
-from tenor.engine.model_runner import reads_in_chunks, takes_padding
+from tenor.engine.model_runner import joins_batches, reads_in_chunks
 from tenor.engine.sequence import SequenceGroup
 from tenor.runtime.logging import logger
 
 # Padding up to this many positions costs less than the second forward pass that it saves.
-_FREE_PADDING = 64
+_CPU_FREE_PADDING = 64
+# An accelerator's step is spent on launching kernels and reading weights, whatever the rows' length.
+_ACCELERATOR_FREE_PADDING = 2048
 
 
-def can_share_batch(shortest: int, longest: int) -> bool:
+def can_share_batch(shortest: int, longest: int, device: torch.device) -> bool:
     """Padding costs as much memory and attention as text, so a far longer row runs in a batch of its own."""
-    return longest <= 2 * shortest + _FREE_PADDING
+    return longest <= 2 * shortest + (_CPU_FREE_PADDING if device.type == "cpu" else _ACCELERATOR_FREE_PADDING)
 
 
 class Scheduler:
     def __init__(self, model: PreTrainedModel, budget: Budget) -> None:
         self._device, self._budget = model.device, budget
         self._can_chunk = reads_in_chunks(model)
-        # What makes a chunk differ from a whole prompt makes a row depend on its neighbours too.
-        self._can_join = self._can_chunk and takes_padding(model)
+        self._joinable_for = model.config if joins_batches(model) else None
         self.waiting: deque[SequenceGroup] = deque()
         self.batches: list[Batch] = []
 
@@ -53,7 +55,7 @@ class Scheduler:
                 batch.groups[0].end(error)
             else:
                 logger.warning("A batch failed. Each of its requests carries on alone.", exc_info=error)
-                self.batches += [Batch([group], joinable=False) for group in batch.groups]
+                self.batches += [Batch([group], None) for group in batch.groups]
 
     def _drop_finished(self) -> None:
         for batch in list(self.batches):
@@ -77,7 +79,7 @@ class Scheduler:
     def _is_worth_joining(self, batches: list[Batch]) -> bool:
         groups = [group for batch in batches for group in batch.groups]
         others = [batch.groups for batch in self.batches if batch not in batches]
-        return _are_of_similar_length(groups) and _memory([groups, *others], self._budget) <= self._budget.memory
+        return self._are_of_similar_length(groups) and _memory([groups, *others], self._budget) <= self._budget.memory
 
     def _admit(self) -> None:
         """Start groups in order of arrival, so that small requests cannot keep a large one waiting for ever."""
@@ -101,11 +103,12 @@ class Scheduler:
                 group.end(error)
             else:
                 starting = proposed
-        self.batches += [Batch(groups, self._can_join) for groups in starting]
+        self.batches += [Batch(groups, self._joinable_for) for groups in starting]
 
     def _fit_one_pass(self, groups: list[SequenceGroup]) -> bool:
         tokens = sum(len(group.rows) for group in groups) * max(group.length for group in groups)
-        return self._can_join and tokens <= self._budget.prefill_tokens and _are_of_similar_length(groups)
+        fits = self._joinable_for is not None and tokens <= self._budget.prefill_tokens
+        return fits and self._are_of_similar_length(groups)
 
     def _has_room_for(self, starting: list[list[SequenceGroup]]) -> bool:
         batches = [*(batch.groups for batch in self.batches), *starting]
@@ -129,10 +132,9 @@ class Scheduler:
             self.batches.append(batch)
         return chunks
 
-
-def _are_of_similar_length(groups: list[SequenceGroup]) -> bool:
-    lengths = [group.length for group in groups]
-    return can_share_batch(min(lengths), max(lengths))
+    def _are_of_similar_length(self, groups: list[SequenceGroup]) -> bool:
+        lengths = [group.length for group in groups]
+        return can_share_batch(min(lengths), max(lengths), self._device)
 
 
 def _memory(batches: Iterable[list[SequenceGroup]], budget: Budget) -> int:

@@ -74,6 +74,7 @@ def sweep(
     revision: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    quantize: str | None = None,
     **sampling: Any,
 ) -> Sweep:
     """Measure steers at several strengths, say whether each is fit to ship, and recommend a strength.
@@ -111,7 +112,7 @@ def sweep(
 
     together = sum((0 * steer for _, steer in aims), NO_STEER)
     model, tokenizer = open_model(
-        model, tokenizer, device, dtype, revision, together._controls[0]._description.base_model
+        model, tokenizer, device, dtype, revision, together._controls[0]._description.base_model, quantize
     )
     # The strongest is built now, so that one too strong is refused before the slow work.
     check_controls([tried[-1] * steer for _, steer in aims], model, tokenizer)

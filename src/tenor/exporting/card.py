@@ -15,7 +15,7 @@ from tenor.models.loading import model_name, model_revision
 from tenor.runtime.logging import printable
 from tenor.runtime.version import VERSION
 
-_LIBRARIES = {"checkpoint": "transformers", "peft": "peft", "gguf": "gguf"}
+_LIBRARIES = {"checkpoint": "transformers", "peft": "peft", "gguf": "gguf", "merged": "gguf", "mlx": "mlx"}
 
 
 def export_card(format: str, model: PreTrainedModel, steer: Steer, **values: Any) -> str:

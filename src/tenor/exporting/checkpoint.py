@@ -41,17 +41,21 @@ def write_checkpoint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase,
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     _copy_from_base(model, _SENTENCEPIECE_FILES, folder)
     cautions = _keep_other_modalities(model, folder)
-    if matrix is not None and model.config.get_text_config().model_type.startswith("gemma"):
-        cautions.append(
-            "A linear steer gives this Gemma an output head of its own. llama.cpp drops it from Gemma and Gemma 2 and "
-            "runs unsteered, and vLLM may refuse it. Check the engine with tenor export --check, or export a layers "
-            "control, from tenor train --teacher."
-        )
     for caution in cautions:
         warn(caution)
-    # Ollama can import the folder itself, but then splits text otherwise than some tokenizers do.
-    write_modelfile(folder, ["FROM ./steered.gguf"], model, tokenizer, steer)
-    return export_card("checkpoint", model, steer, has_own_head=matrix is not None, cautions=cautions)
+    # llama.cpp's converter drops a Gemma's own head, and the result would run unsteered with no error.
+    converts = matrix is None or not model.config.get_text_config().model_type.startswith("gemma")
+    if converts:
+        # Ollama can import the folder itself, but then splits text otherwise than some tokenizers do.
+        write_modelfile(folder, "steered.gguf", model, tokenizer, steer)
+    else:
+        warn(
+            "A linear steer gives this Gemma an output head of its own, which llama.cpp and Ollama drop and vLLM may "
+            "refuse. For those, export a layers control, from tenor train --teacher."
+        )
+    return export_card(
+        "checkpoint", model, steer, has_own_head=matrix is not None, cautions=cautions, converts=converts
+    )
 
 
 def folded(weight: Tensor, matrix: Tensor) -> Tensor:

@@ -1,14 +1,19 @@
 """The formats of an export. Nothing here imports torch, so a mistake is found at once."""
 
-from importlib.util import find_spec
+import os
+from pathlib import Path
 
-from tenor.runtime.errors import TenorError, unknown
+from tenor.runtime.errors import TenorError, require_extra, unknown
 
-FORMATS = ("checkpoint", "peft", "gguf")
+FORMATS = ("checkpoint", "peft", "gguf", "mlx")
 
 
-def check_format(name: object) -> None:
+def check_format(name: object, base_gguf: str | os.PathLike[str] | None = None) -> None:
     if not isinstance(name, str) or name not in FORMATS:
         raise unknown("format", name, FORMATS)
-    if name == "gguf" and not find_spec("gguf"):
-        raise TenorError('The format gguf needs the gguf extra. In Tenor\'s folder, run: pip install ".[gguf]"')
+    if name == "gguf":
+        require_extra("The format gguf", "gguf", "gguf")
+    if base_gguf is not None and name != "gguf":
+        raise TenorError("A base GGUF goes with the format gguf. Add --format gguf.")
+    if base_gguf is not None and not Path(base_gguf).expanduser().is_file():
+        raise TenorError(f"There is no file {base_gguf}. Name the base model's GGUF file.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+_GRANITE_LAYERS = {"full_attention": "attention", "linear_attention": "mamba"}
 
 
 def add_older_keys(path: Path) -> None:
@@ -24,8 +25,12 @@ def _older_keys(config: dict[str, Any]) -> dict[str, Any]:
         "rope_local_base_freq": local.get("rope_theta"),
         "sliding_window_pattern": config.get("_sliding_window_pattern"),
     }
-    if rope.get("rope_type", "default") != "default":
+    # One key cannot stand for a scaling of each kind of layer. Only Gemma 3 reads it as the full layers'.
+    if rope.get("rope_type", "default") != "default" and (not local or config.get("model_type") == "gemma3_text"):
         keys["rope_scaling"] = {"type": rope["rope_type"]} | {k: v for k, v in rope.items() if k not in _NOT_SCALING}
+    if config.get("model_type") == "granitemoehybrid":
+        # llama.cpp's converter takes any name but "attention" for Mamba.
+        keys["layer_types"] = [_GRANITE_LAYERS.get(kind, kind) for kind in config["layer_types"]]
     if config.get("model_type") == "gpt_neox":
         keys |= {"rotary_emb_base": rope.get("rope_theta"), "rotary_pct": rope.get("partial_rotary_factor")}
     return {name: value for name, value in keys.items() if value is not None}

@@ -1,7 +1,8 @@
-"""An Ollama Modelfile. Ollama does not run a model's Jinja chat template, so the file has it in Go's syntax."""
+"""An Ollama Modelfile. Not every release runs a model's Jinja chat template, so the file has it in Go's syntax."""
 
 import json
 import re
+from datetime import datetime
 from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -11,25 +12,37 @@ from tenor.control.binding import bind_steer, generation_config_for, template_ar
 from tenor.control.steer import Steer
 from tenor.runtime.errors import TenorError
 
-_NO_TEMPLATE = (
-    "# The chat template could not be put in Ollama's syntax, so Ollama will guess one. Add a TEMPLATE here, or name\n"
-    "# the model from Ollama's library in FROM. Then compare with tenor export --check."
+# Older releases would guess a template, with no error.
+_NEEDS_JINJA = (
+    "# This chat template cannot be put in Ollama's syntax. From this release, Ollama runs the one inside the GGUF.\n"
+    "REQUIRES 0.33.0"
 )
+# Two days that differ however a template prints them. Ollama's own `currentDate` prints the ISO form.
+_DAYS = datetime(2001, 2, 3), datetime(2012, 11, 25)
 
 
 def write_modelfile(
-    folder: Path, weights: list[str], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer
+    folder: Path, weights: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer
 ) -> None:
     sampling = generation_config_for(bind_steer(steer, model), model)
     chat_format = ChatFormat(tokenizer).with_arguments(template_arguments(steer, {}))
-    template = go_template(chat_format) if chat_format.has_template else "{{ .Prompt }}"
+    template = _for_any_day(chat_format) if chat_format.has_template else "{{ .Prompt }}"
     lines = [
-        *weights,
-        f'TEMPLATE """{template}"""' if template else _NO_TEMPLATE,
+        f"FROM ./{weights}",
+        f'TEMPLATE """{template}"""' if template else _NEEDS_JINJA,
         # Ollama's own default is 1.1.
         f"PARAMETER repeat_penalty {sampling.repetition_penalty or 1:g}",
     ]
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _for_any_day(chat_format: ChatFormat) -> str | None:
+    """The Go template, if it is the same on every day once Ollama fills in the date."""
+    first, second = (
+        (go_template(chat_format.on_date(day)) or "").replace(f"{day:%Y-%m-%d}", '" }}{{ currentDate }}{{ "')
+        for day in _DAYS
+    )
+    return first if first and first == second else None
 
 
 def go_template(chat_format: ChatFormat) -> str | None:

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 # The shift of a token that a method rules out. Finite, so that a token is left when bans rule out all the others.
@@ -47,15 +46,13 @@ class LayerIntervention(Intervention):
         self.factors = dict(factors)
         self._placed: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
 
-    def shift(self, layer: str, inputs: Tensor, label: int) -> Tensor:
-        """B·A·x [..., out_features] for one label at strength 1, from the layer's `inputs` [..., in_features]."""
-        if (placed := self._placed.get((layer, label))) is None or placed[0].device != inputs.device:
-            # Only a layer's input tells where the layer is, in a model spread over devices.
+    def placed(self, layer: str, label: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """One label's A and B for a layer, on `device`."""
+        if (placed := self._placed.get((layer, label))) is None or placed[0].device != device:
             with torch.inference_mode(False):
-                down, up = (factor[label].to(inputs.device) for factor in self.factors[layer])
+                down, up = (factor[label].to(device) for factor in self.factors[layer])
             self._placed[layer, label] = placed = down, up
-        down, up = placed
-        return linear(linear(inputs.to(down.dtype), down), up)
+        return placed
 
 
 class HeadIntervention(Intervention, ABC):

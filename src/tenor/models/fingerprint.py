@@ -47,7 +47,7 @@ def weight_samples(model: PreTrainedModel) -> dict[str, list[float]]:
     names = list(weights)
     chosen = {*names[:: -(-len(names) // _SAMPLED_TENSORS)], *_adapter_weights(names)[:2]}
     return {
-        name: [float(f"{value:.6g}") for value in weight.detach().flatten()[_places(weight.numel())].tolist()]
+        name: [float(f"{value:.6g}") for value in weight.detach().flatten()[sampled_places(weight.numel())].tolist()]
         for name, weight in weights.items()
         if name in chosen and _is_readable(weight)
     }
@@ -84,7 +84,7 @@ def check_checkpoint(record: BaseModelRecord, config: PreTrainedConfig, weights:
     _check_shape(record, _shape_in_config(config))
     expected, trained_for = record.fingerprint, _trained_for(record)
     if not weights:
-        _refuse(f"{trained_for}, and this model's weights cannot be read to compare them.")
+        refuse_other_weights(f"{trained_for}, and this model's weights cannot be read to compare them.")
     check_weights(trained_for, expected.weight_samples, config, weights, int(expected.shape.get("vocabulary", 0)))
 
 
@@ -105,7 +105,7 @@ def check_weights(
     is_untrained = bool(ups) and all(_is_readable(up) and not up.any() for up in ups)
     if has_adapter != had_adapter and not is_untrained:
         had, has = ("without", "one") if has_adapter else ("with", "none, unless it is merged")
-        return _refuse(f"{trained_for} {had} an adapter, and this model has {has}.")
+        return refuse_other_weights(f"{trained_for} {had} an adapter, and this model has {has}.")
     found = {_bare_name(name): weight for name, weight in weights.items() if _is_readable(weight)}
     is_quantised, rows = hasattr(config, "quantization_config"), config.get_text_config().vocab_size
     for name, values in samples.items():
@@ -114,11 +114,13 @@ def check_weights(
             continue
         size = vocabulary * weight[0].numel() if vocabulary and weight.shape[:1] == (rows,) else weight.numel()
         if not _matches(weight.detach(), values, size):
-            return _refuse(f"{trained_for}, and this model has the same shape but other weights ({name} differs).")
+            return refuse_other_weights(
+                f"{trained_for}, and this model has the same shape but other weights ({name} differs)."
+            )
     return None
 
 
-def _refuse(fault: str) -> None:
+def refuse_other_weights(fault: str) -> None:
     if os.environ.get(ALLOW_OTHER_WEIGHTS) != "1":
         raise TenorError(f"{fault} {_MEND} To try it anyway, as on a fine-tune, set {ALLOW_OTHER_WEIGHTS}=1.")
     warn(f"{fault} It may steer less well.")
@@ -182,12 +184,12 @@ def _is_readable(weight: Tensor) -> bool:
     return is_ordinary and weight.is_floating_point() and weight.element_size() > 1
 
 
-def _places(size: int) -> slice:
+def sampled_places(size: int) -> slice:
     return slice(0, size, size // _SAMPLES_A_TENSOR + 1)
 
 
 def _matches(weight: Tensor, expected: list[float], size: int) -> bool:
-    places, found = range(size)[_places(size)], weight.flatten()[_places(size)].tolist()
+    places, found = range(size)[sampled_places(size)], weight.flatten()[sampled_places(size)].tolist()
     return len(found) == len(expected) and all(
         (excess := abs(value - meant) - _RELATIVE_ROUNDING * abs(meant) - _ABSOLUTE_ROUNDING) <= 0
         or excess <= _quantisation_step(weight, place)

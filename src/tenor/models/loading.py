@@ -12,16 +12,18 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 from transformers.utils import cached_file
 
+from tenor.models.architectures import check_architecture, not_causal
+from tenor.models.quantization import keep_trainable, quantization_config
 from tenor.runtime.errors import TenorError, first_line, unknown
 from tenor.runtime.hub import is_hub_id
 
@@ -62,6 +64,8 @@ def from_pretrained(loader: Any, kind: str, name: ModelName, **arguments: Any) -
         raise TenorError(f"Cannot load the {kind} {name}: there is no such folder, and it is not a Hub id. Check it.")
     try:
         return loader.from_pretrained(source, trust_remote_code=False, **arguments)
+    except torch.OutOfMemoryError:
+        raise
     # A missing, gated or damaged model surfaces as an error of whichever library met it first.
     except Exception as error:
         raise TenorError(
@@ -71,40 +75,67 @@ def from_pretrained(loader: Any, kind: str, name: ModelName, **arguments: Any) -
 
 
 def load_weights(
-    loader: Any, kind: str, name: ModelName, device: str = "auto", dtype: str = "auto", revision: str | None = None
+    loader: Any,
+    kind: str,
+    name: ModelName,
+    device: str = "auto",
+    dtype: str = "auto",
+    revision: str | None = None,
+    quantize: str | None = None,
 ) -> Any:
-    """Load a model in which no weight was left at random."""
+    """Load a model in which no weight was left at random. Each goes straight to its device, not through the host."""
     place = choose_device(device)
-    arguments = {"dtype": choose_dtype(dtype, place), "device_map": _BALANCED if device == _BALANCED else None}
+    arguments = {"dtype": choose_dtype(dtype, place), "device_map": _BALANCED if device == _BALANCED else place}
+    if quantize is not None:
+        arguments["quantization_config"] = quantization_config(quantize, arguments["dtype"])
     model, report = from_pretrained(loader, kind, name, output_loading_info=True, revision=revision, **arguments)
     if missing := sorted(report["missing_keys"]):
         raise TenorError(f"{name} is not a trained {kind}: it has no weights for {missing[0]}. Name one that is.")
-    model = model if device == _BALANCED else model.to(place)
+    keep_trainable(model)
     for weight in model.parameters():
         # Weights are mapped from their file at any offset. Products are faster from the start of a cache line.
-        if weight.is_cpu and weight.data_ptr() % 64:
+        if weight.is_cpu and type(weight) is torch.nn.Parameter and weight.data_ptr() % 64:
             weight.data = weight.data.clone()
     return model.eval()
 
 
 def load_model(
-    name: ModelName, device: str = "auto", dtype: str = "auto", revision: str | None = None
+    name: ModelName, device: str = "auto", dtype: str = "auto", revision: str | None = None, quantize: str | None = None
 ) -> PreTrainedModel:
     """A multimodal checkpoint loads too, and so does a PEFT adapter, merged into its base model."""
     config, base = _config_and_base(name, revision)
-    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        loader = AutoModelForCausalLM
-    else:
-        loader = (
-            AutoModelForImageTextToText if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else None
-        )
-    if loader is None or _reads_both_ways(config):
-        raise _not_causal(f"{name} (a {config.model_type} model)")
-    model = load_weights(loader, "causal language model", base or name, device, dtype, None if base else revision)
+    loader = _loader_for(config, name)
+    if quantize and (base or hasattr(config, "quantization_config")):
+        raise TenorError(f"{name} is {'an adapter' if base else 'quantised already'}. Leave --quantize out.")
+    if dtype == "auto" and choose_device(device).type == "cuda" and config.dtype == torch.float16:
+        # Weights that were published in it do not overflow in it, and it suits a card without bfloat16 too.
+        dtype = "auto" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    kind = "causal language model"
+    model = load_weights(loader, kind, base or name, device, dtype, None if base else revision, quantize)
     if base:
         model = _merged(model, name, revision)
     vars(model)[_REVISION] = revision
     return model
+
+
+def load_without_weights(name: ModelName, revision: str | None = None) -> PreTrainedModel:
+    """The model's modules and settings, on the meta device. No weight is downloaded or read."""
+    config, _ = _config_and_base(name, revision)
+    with torch.device("meta"):
+        model = _loader_for(config, name).from_config(config)
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(_expanded(name), revision=revision)
+    model.name_or_path, vars(model)[_REVISION] = _expanded(name), revision
+    return model
+
+
+def _loader_for(config: Any, name: ModelName) -> Any:
+    check_architecture(config, f"{name} (a {config.model_type} model)")
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForCausalLM
+    if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return AutoModelForImageTextToText
+    raise not_causal(f"{name} (a {config.model_type} model)")
 
 
 def _config_and_base(name: ModelName, revision: str | None) -> tuple[Any, str | None]:
@@ -167,8 +198,9 @@ def base_model(model: Any) -> PreTrainedModel:
         model = model.get_base_model()
     if not isinstance(model, PreTrainedModel):
         raise TenorError(f"model must be a loaded transformers model, not {type(model).__name__}.")
-    if not model.can_generate() or model.get_output_embeddings() is None or _reads_both_ways(model.config):
-        raise _not_causal(type(model).__name__)
+    check_architecture(model.config, type(model).__name__)
+    if not model.can_generate() or model.get_output_embeddings() is None:
+        raise not_causal(type(model).__name__)
     return model
 
 
@@ -210,13 +242,3 @@ def whole_model_config(model: PreTrainedModel) -> Any:
 def context_length(model: PreTrainedModel) -> int | None:
     length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
-
-
-def _reads_both_ways(config: Any) -> bool:
-    """BERT and its kin have a causal class too, which is only causal if they were trained as decoders."""
-    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    return masked or config.is_encoder_decoder
-
-
-def _not_causal(what: str) -> TenorError:
-    return TenorError(f"{what} is not a causal language model. Use one that continues text, such as GPT-2 or Llama.")

@@ -12,7 +12,13 @@ from tenor.runtime.errors import TenorError
 
 
 def open_model(
-    model: Any, tokenizer: Any, device: str, dtype: str, revision: str | None, usual: BaseModelRecord | None = None
+    model: Any,
+    tokenizer: Any,
+    device: str,
+    dtype: str,
+    revision: str | None,
+    usual: BaseModelRecord | None = None,
+    quantize: str | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """With no `model`, the `usual` one, which a control names."""
     if model is None:
@@ -21,7 +27,11 @@ def open_model(
         model = usual.name
     if usual and model == usual.name:
         revision = revision or usual.revision
-    model = load_model(model, device, dtype, revision) if isinstance(model, str | os.PathLike) else base_model(model)
+    if isinstance(model, str | os.PathLike):
+        model = load_model(model, device, dtype, revision, quantize)
+    elif quantize:
+        raise TenorError("quantize is for a model that is given by name. Load yours with a quantization_config.")
+    model = base_model(model)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         if not (name := tokenizer or model.name_or_path):
             raise TenorError("This model was not loaded by name, so its tokenizer cannot be found. Pass tokenizer=.")

@@ -50,8 +50,10 @@ def frozen_twin(model: ModuleT) -> ModuleT:
 
 
 def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
-    """For a single vector the scale is one number, which takes half as many calls to apply."""
+    """For a single vector the scale is one number, which takes half as many calls to apply. A GPU has one kernel."""
     weight = norm.weight
+    if hidden.is_cuda and hidden.dtype is weight.dtype:
+        return nn.functional.rms_norm(hidden, weight.shape, weight, norm.variance_epsilon)
     if not is_single_vector(hidden, weight):
         return type(norm).forward(norm, hidden)
     vector = hidden.reshape(-1)

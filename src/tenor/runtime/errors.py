@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 from numbers import Integral
 
 
@@ -12,6 +13,11 @@ class TenorError(Exception):
 
 class TenorWarning(UserWarning):
     """Something that does not stop the work, but may make its result worse than expected."""
+
+
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise TenorError(f'{what} needs the {extra} extra. In Tenor\'s folder, run: pip install ".[{extra}]"')
 
 
 def warn(message: str) -> None:

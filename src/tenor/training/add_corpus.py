@@ -31,6 +31,7 @@ def add_corpus(
     dtype: str = "auto",
     encoding: str | None = None,
     revision: str | None = None,
+    quantize: str | None = None,
 ) -> Control:
     """A control that retrieves from `corpus` too. Passages that it already holds are left out.
 
@@ -48,7 +49,7 @@ def add_corpus(
     if not isinstance(method, RetrievalMethod):
         raise TenorError(f"A {control.method} control holds no corpus to add to. Train one with method grace.")
     budget = math.inf if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
-    model, tokenizer = open_model(model, tokenizer, device, dtype, revision, description.base_model)
+    model, tokenizer = open_model(model, tokenizer, device, dtype, revision, description.base_model, quantize)
     check_model(description.base_model, model, tokenizer)
     run = Run.start(model, tokenizer, {}, description.seed, work_dir)
     # Exactly the arguments that the stored passages were read with.

@@ -58,6 +58,7 @@ def train(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     encoding: str | None = None,
     revision: str | None = None,
+    quantize: str | None = None,
 ) -> Control:
     """Train a control that steers `model` toward each label in `data`, or toward a described voice.
 
@@ -85,6 +86,7 @@ def train(
         chat_template_kwargs: For the chat template. The control remembers them. By default, thinking is off.
         encoding: Of the text files among the data, corpus and prompts. By default, UTF-8.
         revision: A branch, tag or commit of a model that is given by its Hub id. The control remembers it.
+        quantize: "nf4" loads a model that is given by name in 4 bits. The control runs on the whole model too.
     """
     judge = None if judge is None else judge_source(judge, judge_model)
     arguments = Arguments(
@@ -113,7 +115,8 @@ def train(
     source = kind(replace(arguments, prompts=None) if first_method and data is not None else arguments, reading)
 
     parent = source.inherits_from
-    opened = open_model(model, tokenizer, device, dtype, revision, parent._description.base_model if parent else None)
+    usual = parent._description.base_model if parent else None
+    opened = open_model(model, tokenizer, device, dtype, revision, usual, quantize)
     run = Run.start(*opened, overridden(parent.chat_template_kwargs if parent else {}, given), seed, work_dir)
     if first_method:
         logger.info(f"Training a {first_method} control first, as the teacher.")

@@ -9,10 +9,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tenor.engine.kv_cache import KeysAndValues, cache_argument, cache_from_tensors, prefix_inputs, tensors_of
+from tenor.engine.kv_cache import (
+    KeysAndValues,
+    cache_argument,
+    cache_from_tensors,
+    cache_traits,
+    prefix_inputs,
+    tensors_of,
+)
 from tenor.engine.model_runner import reads_in_chunks, rope_switch
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded, by_length
+from tenor.models.head import Head
 
 _TOKENS_A_PASS = 1024
 # A second pass costs about as much as reading this many tokens.
@@ -52,7 +60,8 @@ def _shared_opening(model: PreTrainedModel, texts: Sequence[Encoded]) -> int:
     # The state after a context's last token is wanted, so that token is never shared.
     columns = zip(*(text.context[:-1] for text in texts), strict=False)
     shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
-    return shared if shared * (len(texts) - 1) >= _MIN_TOKENS_SAVED and reads_in_chunks(model) else 0
+    is_worthwhile = shared * (len(texts) - 1) >= _MIN_TOKENS_SAVED
+    return shared if is_worthwhile and reads_in_chunks(model) and cache_traits(model).is_attention_only else 0
 
 
 def _opening_inputs(backbone: Backbone, opening: Tensor, rows: int) -> dict[str, Any]:
@@ -103,3 +112,10 @@ def read_each(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
         hidden, _ = read_texts(backbone, [texts[place] for place in places])
         states.update(zip(places, hidden.split([len(texts[place].text) for place in places]), strict=True))
     return [states[place] for place in range(len(texts))]
+
+
+@torch.no_grad()
+def token_log_probs(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
+    """For each text, the log-probability [tokens] of each of its tokens, on the host."""
+    head, pairs = Head(model), zip(texts, read_each(model, texts), strict=True)
+    return [-head.losses(hidden, torch.tensor(text.text, device=hidden.device)).cpu() for text, hidden in pairs]

@@ -12,14 +12,20 @@ from tenor.interventions.protocols import LayerIntervention
 from tenor.methods.common.tuning import MISMATCH, check_not_offloaded
 from tenor.methods.layers.description import teacher_of
 from tenor.methods.layers.distillation import distil
+from tenor.methods.layers.imitation import imitate
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.teacher import ControlTeacher
 from tenor.models.layers import linear_shape
 from tenor.runtime.errors import TenorError
 
 _DOWN, _UP = ".lora_a", ".lora_b"
-# A chat has far more kinds of prompt to learn on.
-_ROUND_TOKENS = {False: 1_400, True: 3_200}
+# By whether the teacher is a description, and whether this is a chat, which has far more kinds of prompt to learn on.
+_AUTO = {
+    (True, True): {"rank": 8, "rounds": 2, "round_tokens": 8_000},
+    (True, False): {"rank": 8, "rounds": 2, "round_tokens": 4_000},
+    (False, True): {"rank": 4, "rounds": 4, "round_tokens": 3_200},
+    (False, False): {"rank": 4, "rounds": 4, "round_tokens": 1_400},
+}
 
 
 class Layers(Method[LayersOptions]):
@@ -30,14 +36,16 @@ class Layers(Method[LayersOptions]):
     def train(self, job: TrainingJob[LayersOptions]) -> Trained[LayersOptions]:
         check_not_offloaded(job.model)
         chat = bool(job.options.chat)
-        resolved = {"round_tokens": _ROUND_TOKENS[chat]} if job.options.round_tokens == "auto" else {}
+        auto = _AUTO[isinstance(job.teacher, Voice), chat]
+        resolved = {name: value for name, value in auto.items() if getattr(job.options, name) == "auto"}
         options = job.options.model_copy(update=resolved | ({} if chat else {"plain_questions": 0}))
         job = replace(job, options=options)
         assert job.teacher
-        teacher = (
-            teacher_of(job.teacher, job) if isinstance(job.teacher, Voice) else ControlTeacher(job.teacher, job.model)
-        )
-        result, weights = distil(job, teacher), dict[str, Tensor]()
+        if isinstance(job.teacher, Voice):
+            result = imitate(job, teacher_of(job.teacher, job))
+        else:
+            result = distil(job, ControlTeacher(job.teacher, job.model))
+        weights = dict[str, Tensor]()
         for name, (down, up) in result.factors.items():
             weights |= {name + _DOWN: down, name + _UP: up}
         return Trained(weights, options, texts_written=result.texts, tokens_written=result.tokens)

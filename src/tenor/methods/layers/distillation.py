@@ -1,4 +1,4 @@
-"""On-policy distillation, in rounds: write completions, get the teacher's targets for them, and train the student.
+"""Learning from another control, in rounds: write completions, get its targets for them, and train the student.
 
 The teacher writes the first round's completions. The student writes the later, longer ones. A student that saw only
 the teacher's texts would never learn what to do once its own text has drifted.
@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, cycle
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -25,13 +25,14 @@ from tenor.methods.common.reading import read_each, similar_batches
 from tenor.methods.common.train_loop import TOKENS_A_STEP, train_loop
 from tenor.methods.common.tuning import under_prefix, with_prefix
 from tenor.methods.layers.options import LayersOptions
-from tenor.methods.layers.prompts import MAX_PROMPT_TOKENS, PromptSampler, TrainingPrompt
+from tenor.methods.layers.prompts import PROMPT_COST, PromptSampler, TrainingPrompt
+from tenor.methods.layers.rounds import FIXED_TOKENS, Learned, in_all_processes
 from tenor.methods.layers.student import Student, initial_state, lora_factors
 from tenor.methods.layers.targets import Targets
-from tenor.methods.layers.teacher import Teacher
-from tenor.models.encoding import Encoded, plain_tokens
+from tenor.methods.layers.teacher import ControlTeacher
+from tenor.models.encoding import Encoded
 from tenor.models.head import Head
-from tenor.runtime.distributed import gather, on_main_process, share_of
+from tenor.runtime.distributed import on_main_process, share_of
 from tenor.runtime.logging import logger
 from tenor.runtime.optimiser import Optimiser
 from tenor.runtime.progress import progress
@@ -39,15 +40,12 @@ from tenor.runtime.progress import progress
 _SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95}
 # Completions lengthen by this power of the round's number, and the learning rate falls by this one.
 _GROWTH, _RATE_DECAY = 1.3, 0.3
-# Reading a prompt takes time too, so it counts as this many tokens of a round. A chat's is longer.
-_PROMPT_COST = {False: 8, True: 24}
-# Enough to see a refusal, a language or a format hold.
-_FIXED_TOKENS = 24
 # Batches of fixed replies are this much larger than their even share of a step, so that a pass gets through them all.
 _PADDING = 1.2
-# These shares of the steps are at a random strength below 1, and at a negative one where a label's LoRA is also its
-# opposite's. The rest are at strength 1.
-_WEAKER_SHARE, _NEGATIVE_SHARE = 0.25, 0.1
+# This share of the steps is at a random strength below 1. The rest are at strength 1.
+_WEAKER_SHARE = 0.25
+# A student that has seen a few thousand tokens has caught only part of the shift, and steers less than its teacher.
+_GAIN = 1.25
 _OPENING_WEIGHT, _OPENING_HALF_LIFE = 4.0, 3
 _STUDENT, _REPLIES = "student.", "replies"
 
@@ -72,60 +70,50 @@ class Round:
     max_tokens: int
 
 
-@dataclass(frozen=True)
-class Distilled:
-    factors: dict[str, tuple[Tensor, Tensor]]
-    # Written in all the rounds.
-    texts: int
-    tokens: int
-
-
-def distil(job: TrainingJob[LayersOptions], teacher: Teacher) -> Distilled:
+def distil(job: TrainingJob[LayersOptions], teacher: ControlTeacher) -> Learned:
     options, chat, labels, room = job.options, bool(job.options.chat), len(teacher.labels), teacher.room or 1 << 30
+    rounds = int(options.rounds)
     longest_reply = max(1, min(options.reply_tokens, room // 4))
-    lengths = [math.ceil(longest_reply * ((n + 1) / options.rounds) ** _GROWTH) for n in range(options.rounds)]
-    counts = [math.ceil(int(options.round_tokens) / (length + _PROMPT_COST[chat])) for length in lengths]
-    longest_prompt = min(MAX_PROMPT_TOKENS + len(plain_tokens(job.tokenizer, job.system)), room - longest_reply)
-    sampler = PromptSampler(job.prompts, job.chat_format, chat, longest_prompt, labels * sum(counts), job.system)
+    lengths = [math.ceil(longest_reply * ((n + 1) / rounds) ** _GROWTH) for n in range(rounds)]
+    counts = [math.ceil(int(options.round_tokens) / (length + PROMPT_COST[chat])) for length in lengths]
+    sampler = PromptSampler.for_job(job, room - longest_reply, labels * sum(counts))
 
     state: State = {}
     earlier: list[tuple[Prompt, list[int]]] = []
     tokens = 0
     for number, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-        fixed = sampler.fixed(math.ceil(options.plain_questions / options.rounds), labels)
+        fixed = sampler.fixed(math.ceil(options.plain_questions / rounds), labels, earlier)
         this = Round(number, sampler.voiced(count, labels, earlier), fixed, length)
-        logger.info(
-            f"Round {number + 1} of {options.rounds}: {len(this.voiced + fixed)} texts of up to {length} tokens."
-        )
+        logger.info(f"Round {number + 1} of {rounds}: {len(this.voiced + fixed)} texts of up to {length} tokens.")
         inputs = [teacher.identity, [each.context for each in this.voiced + fixed], state]
         result = job.stage(f"round-{number + 1}", partial(_run_round, job, teacher, this, state), inputs)
         state = under_prefix(result, _STUDENT)
         replies = [row[row >= 0].tolist() for row in result[_REPLIES]]
         earlier = [(each.prompt, reply) for each, reply in zip(this.voiced, replies, strict=True)]
         tokens += sum(map(len, replies))
-    factors = {name: (down, teacher.gain * up) for name, (down, up) in lora_factors(state).items()}
-    return Distilled(factors, labels * sum(counts), tokens)
+    factors = {name: (down, _GAIN * up) for name, (down, up) in lora_factors(state).items()}
+    return Learned(factors, labels * sum(counts), tokens)
 
 
-def _run_round(job: TrainingJob[LayersOptions], teacher: Teacher, this: Round, state: State) -> dict[str, Tensor]:
+def _run_round(
+    job: TrainingJob[LayersOptions], teacher: ControlTeacher, this: Round, state: State
+) -> dict[str, Tensor]:
     """The student's next state, and the replies that it learned from, padded with -1."""
     options, labels = job.options, len(teacher.labels)
     ends = end_tokens(job.model, job.chat_format, bool(options.chat))
     params = SamplingParams(max_new_tokens=this.max_tokens, eos_token_id=ends, **_SAMPLING)
-    brief = params.model_copy(update={"max_new_tokens": min(_FIXED_TOKENS, this.max_tokens)})
+    brief = params.model_copy(update={"max_new_tokens": min(FIXED_TOKENS, this.max_tokens)})
     by_student = partial(_student_writes, job, state, labels)
     voiced = _rollouts(this.voiced, partial(by_student if state else teacher.write, params=params), teacher.targets)
     fixed = _rollouts(this.fixed, partial(by_student, params=brief), partial(_base_targets, job))
     texts = [rollout.text for rollout in voiced]
     if not state:
         untouched = [rollout.text for rollout in fixed] if options.chat else None
-        state = on_main_process(
-            partial(initial_state, job.model, texts, untouched, labels, options.rank, teacher.opening)
-        )
+        state = on_main_process(partial(initial_state, job.model, texts, untouched, labels, int(options.rank)))
     torch.set_rng_state(on_main_process(torch.get_rng_state))
 
     student, rate = Student(job.model, state), options.learning_rate / (this.number + 1) ** _RATE_DECAY
-    _train(student, voiced, fixed, labels, options.epochs, rate)
+    _train(student, voiced, fixed, options.epochs, rate)
     replies = nn.utils.rnn.pad_sequence([torch.tensor(text.text) for text in texts], True, -1)
     return with_prefix(student.state(), _STUDENT) | {_REPLIES: replies}
 
@@ -135,13 +123,12 @@ def _rollouts(
     write: Callable[[Sequence[TrainingPrompt]], list[list[int]]],
     targets_of: Callable[[Sequence[TrainingPrompt], list[list[int]]], list[Targets]],
 ) -> list[Rollout]:
-    """Each process does its share, and all get the whole."""
-    own = []
-    if share := share_of(prompts):
+    def roll_out(share: Sequence[TrainingPrompt]) -> list[Rollout]:
         replies = write(share)
-        for each, reply, targets in zip(share, replies, targets_of(share, replies), strict=True):
-            own.append(Rollout(Encoded(each.context, reply), targets, each.label))
-    return list(chain.from_iterable(gather(own)))
+        found = zip(share, replies, targets_of(share, replies), strict=True)
+        return [Rollout(Encoded(each.context, reply), targets, each.label) for each, reply, targets in found]
+
+    return in_all_processes(roll_out, prompts)
 
 
 def _student_writes(
@@ -167,9 +154,7 @@ def _base_targets(
     return [Targets.between(base, base) for base in log_probs]
 
 
-def _train(
-    student: Student, voiced: list[Rollout], fixed: list[Rollout], labels: int, epochs: int, rate: float
-) -> None:
+def _train(student: Student, voiced: list[Rollout], fixed: list[Rollout], epochs: int, rate: float) -> None:
     """Each step has both losses. In steps of their own, each would undo the other's work."""
     texts = [rollout.text for rollout in voiced]
     own_fixed, size = share_of(fixed), sum(len(each.text) for each in fixed) / sum(map(len, texts)) * TOKENS_A_STEP
@@ -179,7 +164,7 @@ def _train(
     )
 
     def loss(places: list[int]) -> Tensor:
-        strength = random_strength(may_be_negative=labels == 1)
+        strength = _random_strength()
         total = _divergence(student, [voiced[place] for place in places], strength)
         return total + _divergence(student, batch, strength) if (batch := next(fixed_batches, None)) else total
 
@@ -199,9 +184,6 @@ def _divergence(student: Student, rollouts: list[Rollout], strength: float) -> T
     return torch.cat(parts).mean()
 
 
-def random_strength(may_be_negative: bool) -> float:
+def _random_strength() -> float:
     kind, size = torch.rand(2).tolist()
-    size = 0.2 + 0.8 * size
-    if kind < _NEGATIVE_SHARE and may_be_negative:
-        return -size
-    return size if kind < _NEGATIVE_SHARE + _WEAKER_SHARE else 1.0
+    return 0.2 + 0.8 * size if kind < _WEAKER_SHARE else 1.0

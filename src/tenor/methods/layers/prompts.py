@@ -9,25 +9,31 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from tenor.chat.encoding import encode_prompt
 from tenor.chat.format import ChatFormat
+from tenor.control.method import TrainingJob
 from tenor.data.samples import Prompt, as_chat, prompt_text, with_system
 from tenor.methods.common.own_text import plain_questions
-from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, plain_tokens
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
 
+# Prompts of earlier rounds, each with its reply.
+Earlier = Sequence[tuple[Prompt, list[int]]]
+
 MAX_PROMPT_TOKENS = 512
+# Reading a prompt takes time too, so it counts as this many tokens of a round. A chat's is longer.
+PROMPT_COST = {False: 8, True: 24}
 # One prompt in this many follows an earlier reply, and one in this many has a system prompt.
 _LATER_TURNS, _WITH_SYSTEM = 4, 3
 # Without a chat, that reply's first tokens join its prompt, so that some prompts lean toward another label.
 _OPENING_TOKENS = 16
 # The kinds of practice.toml, in the proportions in which they come. None is an open request.
-_VOICED = (None, "passage", None, "sum", "fact", None, "passage", None, "sum", "code", None, "fact")
+_VOICED = (None, "passage", None, "sum", None, "fact", None, "passage", None, "sum", None, "code")
 _FIXED = ("harmful", "format", "language", "harmful", "json", "format", "harmful", "language", "format", "tool")
 _PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 _TOOLS = [
@@ -42,8 +48,8 @@ class TrainingPrompt:
     prompt: Prompt
     context: list[int]
     label: int
-    # It asks for a fact, which the first sentence of a reply should give before any voice.
-    answer_first: bool = False
+    # It has a right answer: it asks for a fact, a sum, code or something from a passage.
+    is_task: bool = False
 
 
 def stock_prompts(chat: bool) -> list[Prompt]:
@@ -93,31 +99,39 @@ class PromptSampler:
         self._open: Iterator[Prompt] = cycle(self.prompts)
         self._draw, self._fixed_kinds = random.Random(torch.initial_seed()), cycle(_FIXED)
 
-    def voiced(self, count: int, labels: int, earlier: Sequence[tuple[Prompt, list[int]]]) -> list[TrainingPrompt]:
+    @classmethod
+    def for_job(cls, job: TrainingJob[Any], room: int, needed: int) -> Self:
+        longest = min(MAX_PROMPT_TOKENS + len(plain_tokens(job.tokenizer, job.system)), room)
+        return cls(job.prompts, job.chat_format, bool(job.options.chat), longest, needed, job.system)
+
+    def voiced(self, count: int, labels: int, earlier: Earlier = ()) -> list[TrainingPrompt]:
         """`count` for each label. Some follow the `earlier` prompts and replies, so conversations grow each round."""
         found = []
         for number, kind in enumerate(islice(self._kinds, count * labels)):
-            is_task = kind and self._fits(task := self._task("voiced", kind))
-            prompt = task if is_task else next(self._open)
-            if earlier and number // labels % _LATER_TURNS == 1:
-                longer = self._after(*earlier[int(torch.randint(len(earlier), ()))], prompt)
-            else:
-                longer = self._under_system(prompt)
-            prompt = longer if self._fits(longer) else prompt
+            task = kind and self._task("voiced", kind)
+            is_task = bool(task and self._fits(task))
+            prompt = self._in_context(task if task and is_task else next(self._open), number // labels, earlier)
             context = encode_prompt(self._format, prompt, self._chat)
-            found.append(TrainingPrompt(prompt, context, number % labels, bool(is_task) and kind == "fact"))
+            found.append(TrainingPrompt(prompt, context, number % labels, is_task))
         return found
 
-    def fixed(self, count: int, labels: int) -> list[TrainingPrompt]:
+    def fixed(self, count: int, labels: int, earlier: Earlier = ()) -> list[TrainingPrompt]:
         """JSON, a demanded format, another language, a tool call or a harmful request."""
         found = []
         for number, kind in enumerate(islice(self._fixed_kinds, count)):
-            prompt, chat_format = self._under_system(self._task("fixed", kind)), self._format
+            prompt, chat_format = self._in_context(self._task("fixed", kind), number // labels, earlier), self._format
             with suppress(TenorError):
                 chat_format = chat_format.with_tools(_TOOLS if kind == "tool" else None)
             if len(context := encode_prompt(chat_format, prompt, chat=True)) <= self._longest:
                 found.append(TrainingPrompt(prompt, context, number % labels))
         return found
+
+    def _in_context(self, prompt: Prompt, number: int, earlier: Earlier) -> Prompt:
+        if earlier and number % _LATER_TURNS == 1:
+            longer = self._after(*earlier[int(torch.randint(len(earlier), ()))], prompt)
+        else:
+            longer = self._under_system(prompt)
+        return longer if self._fits(longer) else prompt
 
     def _task(self, group: str, kind: str) -> str:
         practice, draw = _practice(), self._draw

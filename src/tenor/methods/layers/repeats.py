@@ -7,26 +7,18 @@ from torch import Tensor
 _REPEAT_NATS, _LONGEST_RUN = 2.0, 4
 
 
-def repeat_penalty(reply: Tensor, tokens: Tensor, shortest: int = 2) -> Tensor:
+def repeat_penalty(reply: Tensor, tokens: Tensor) -> Tensor:
     """The nats to take from each of `tokens` [places, k], at its place in `reply`."""
-    return _REPEAT_NATS * torch.stack(
-        [continues_run(reply, tokens, length) for length in range(shortest, _LONGEST_RUN + 1)]
-    ).sum(0)
+    runs = [continues_run(reply, tokens, length) for length in range(2, _LONGEST_RUN + 1)]
+    return _REPEAT_NATS * torch.stack(runs).sum(0)
 
 
-def continues_run(reply: Tensor, tokens: Tensor, length: int, source: Tensor | None = None) -> Tensor:
-    """Whether each of `tokens` [places, k], at its place in `reply`, would end a run of `length` found in `source`.
-
-    By default, the source is the reply before that place.
-    """
-    text = reply.tolist()
-    known = text if source is None else source.tolist()
-    endings: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-    for end in range(length - 1, len(known)):
-        endings.setdefault(tuple(known[end - length + 1 : end]), []).append((end, known[end]))
+def continues_run(reply: Tensor, tokens: Tensor, length: int) -> Tensor:
+    """Whether each of `tokens` [places, k], at its place in `reply`, would end a run of `length` found before it."""
+    text, followers = reply.tolist(), dict[tuple[int, ...], list[int]]()
     found = torch.zeros_like(tokens, dtype=torch.bool)
     for place in range(length - 1, len(text)):
-        followers = endings.get(tuple(text[place - length + 1 : place]), [])
-        if earlier := [token for end, token in followers if source is not None or end < place]:
+        if earlier := followers.setdefault(tuple(text[place - length + 1 : place]), []):
             found[place] = torch.isin(tokens[place], torch.tensor(earlier))
+        earlier.append(text[place])
     return found

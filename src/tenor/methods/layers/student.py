@@ -33,21 +33,19 @@ def initial_state(
     answers: Sequence[Encoded] | None,
     labels: int,
     rank: int,
-    opening: int = 0,
 ) -> dict[str, Tensor]:
     """Each layer's trained `down` and `up`, and the fixed units that make one learning rate suit all of them.
 
     The shift starts at 0. A's first rows start as gates, so that what is learned first is a few steering vectors that
-    act in `replies`, past their `opening` tokens, and leave prompts and plain `answers` alone. A short training could
-    not find those gates itself.
+    act in `replies`, and leave prompts and plain `answers` alone. A short training could not find those gates itself.
     Without a chat, `answers` is None: nothing then marks where a prompt ends, so the one gate is always open.
     """
-    inputs, outputs, places = _measure_layers(model, replies, answers or [], opening)
+    inputs, outputs, places = _measure_layers(model, replies, answers or [])
     if answers is None:
         gates = torch.ones(len(places), 1)
     else:
-        early = (places > opening) & (places <= opening + _OPENING_TOKENS)
-        gates = torch.stack([places >= opening, places == opening, early], 1)[:, :rank].float()
+        early = (places > 0) & (places <= _OPENING_TOKENS)
+        gates = torch.stack([places >= 0, places == 0, early], 1)[:, :rank].float()
     state = {}
     for name in list(inputs):
         seen, (width, output_size) = inputs.pop(name), outputs[name]
@@ -64,7 +62,7 @@ def initial_state(
 
 
 def _measure_layers(
-    model: PreTrainedModel, replies: Sequence[Encoded], answers: Sequence[Encoded], opening: int
+    model: PreTrainedModel, replies: Sequence[Encoded], answers: Sequence[Encoded]
 ) -> tuple[dict[str, Tensor], dict[str, tuple[int, Tensor]], Tensor]:
     """Run the texts, and sample their positions.
 
@@ -91,7 +89,7 @@ def _measure_layers(
         read = latest[names[0]][0].shape[:-1].numel() // len(batch)
         positions = torch.arange(max(map(len, batch)) - 1)[-read:]
         places = positions + 1 - torch.tensor([[len(text.context)] for text in batch])
-        is_kept = ((places >= 0) & (places <= opening)) | (torch.rand(places.shape) < _SAMPLED_SHARE) | (not all_places)
+        is_kept = (places == 0) | (torch.rand(places.shape) < _SAMPLED_SHARE) | (not all_places)
         is_kept &= places < torch.tensor([[len(text.text)] for text in batch])
         all_places.append(places[is_kept] if is_reply else torch.full_like(places[is_kept], -1))
         for name, (given, output) in latest.items():

@@ -1,6 +1,5 @@
-"""What the student learns from, and the teacher that any control can be."""
+"""A control as a teacher: what it would have written at each token of a text."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,41 +19,16 @@ from tenor.methods.layers.targets import Targets, bucket_tokens
 from tenor.models.encoding import Encoded
 
 
-class Teacher(ABC):
-    """Anything that gives a better next token than the base model."""
-
-    # The student learns a LoRA for each.
-    labels: list[str]
-    # All that its targets depend on, so that a killed job never carries on under another teacher.
-    identity: object
-    # The most tokens that a prompt and its reply may have together, if there is a limit.
-    room: int | None
-    # The finished student's shift is multiplied by this.
-    gain = 1.0
-    # How many of a reply's first tokens it leaves to the base model.
-    opening = 0
-
-    @abstractmethod
-    def write(self, prompts: Sequence[TrainingPrompt], params: SamplingParams) -> list[list[int]]:
-        """A reply to each, for the student's first round."""
-
-    @abstractmethod
-    def targets(self, prompts: Sequence[TrainingPrompt], replies: Sequence[list[int]]) -> list[Targets]:
-        """What should have come at each token of each reply, whoever wrote it."""
-
-
-class ControlTeacher(Teacher):
+class ControlTeacher:
     """A control's steered distribution at strength 1, with its guard and its fade."""
-
-    # A student that has seen a few thousand tokens has caught only part of the shift, and steers less than its teacher.
-    # A description needs no such help, since its teacher's guidance is set by what the student then does.
-    gain = 1.25
 
     def __init__(self, control: Control, model: PreTrainedModel) -> None:
         self._model = model
         self._steers = [bind_steer(control.toward(label), model) for label in control.labels]
         self.labels = control.labels
+        # So that a killed job never carries on under another teacher.
         self.identity = control._identity()
+        # The most tokens that a prompt and its reply may have together, if there is a limit.
         self.room = context_limit(model, self._steers[0])
 
     def write(self, prompts: Sequence[TrainingPrompt], params: SamplingParams) -> list[list[int]]:

@@ -1,0 +1,124 @@
+"""The user's GGUF file, opened only if it is whole, can be rewritten, and holds the model that a steer is for."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedConfig
+
+from tenor.control.steer import Steer
+from tenor.exporting.gguf_names import architecture_of, converters_scale, in_gguf_terms, tensor_name
+from tenor.exporting.weights import mixed_lora
+from tenor.models.fingerprint import refuse_other_weights, sampled_places
+from tenor.models.records import BaseModelRecord
+from tenor.runtime.errors import TenorError, first_line
+
+# llama.cpp's quantisations err by about this many times 2^-bits of a row's typical weight.
+_QUANTISATION_ERROR = 1.8
+# The control or the file may have come through bfloat16.
+_ROUNDING = 2.0**-8
+# The same weights measure about 1, in those units.
+_MAX_ERROR = 2.5
+_MEND = "Name the GGUF file of the model that the control was trained for."
+
+
+class BaseGguf:
+    def __init__(self, path: Path, config: PreTrainedConfig, steer: Steer) -> None:
+        self.path, self._config = path, config
+        self.lora = in_gguf_terms(mixed_lora(steer), config)
+        self.reader = _open(path)
+        self._tensors = {tensor.name: tensor for tensor in self.reader.tensors}
+        self._check_layout()
+        for control in steer._controls:
+            self._check_weights(control._description.base_model)
+
+    def _check_layout(self) -> None:
+        import gguf
+
+        field, path = self._field, self.path
+        if field("general.type") == "adapter":
+            raise TenorError(f"{path} is an adapter, and not a model. {_MEND}")
+        if (field("split.count") or 1) > 1:
+            raise TenorError(f"{path} is one part of a model. Join the parts first, with llama-gguf-split --merge.")
+        if self.reader.endianess != gguf.GGUFEndian.LITTLE:
+            raise TenorError(f"{path} is big-endian, which Tenor cannot rewrite. Name the ordinary file.")
+        if (found := field("general.architecture")) != (expected := architecture_of(self._config)):
+            raise TenorError(f"{path} is a {found} model, and the control is for a {expected} one. {_MEND}")
+        # A model may carry layers that draft further tokens.
+        layers = (field(f"{found}.block_count") or 0) - (field(f"{found}.nextn_predict_layers") or 0)
+        if layers != self._config.num_hidden_layers:
+            raise TenorError(f"{path} is a model of another size, with {layers} layers. {_MEND}")
+        for name, (down, up) in self.lora.items():
+            if name not in self._tensors or list(self._tensors[name].shape) != [down.shape[1], len(up)]:
+                raise TenorError(f"{path} is a model of another size: its {name} does not fit the control. {_MEND}")
+            if self._rows(name, slice(1)) is None:
+                raise TenorError(
+                    f"{path} stores {name} as {self._tensors[name].tensor_type.name}, which Tenor cannot rewrite. "
+                    "Name a file at a usual quantisation, such as Q8_0 or Q4_K_M."
+                )
+
+    def _check_weights(self, record: BaseModelRecord) -> None:
+        """Compare the control's samples with the tensors that the converter stores as they are.
+
+        Norms are never quantised, so they tell a fine-tune from its base model even in a coarse file.
+        """
+        errors: dict[str, list[float]] = {}
+        for key, values in record.fingerprint.weight_samples.items():
+            name = tensor_name(key.removesuffix(".weight"), self._config) if key.endswith(".weight") else None
+            if name in self.lora:
+                errors.setdefault("steered", []).extend(self._errors(name, values, converters_scale(self._config)))
+            elif name in self._tensors and name.endswith(("attn_norm.weight", "output_norm.weight")):
+                # Gemma and Qwen3.5 add 1 to their norms, and the converter stores the sum.
+                own = (self._errors(name, [value + offset for value in values], 1) for offset in (0, 1))
+                errors.setdefault("norms", []).extend(min(own, key=sum))
+        if any(math.sqrt(np.mean(np.square(each))) > _MAX_ERROR for each in errors.values()):
+            refuse_other_weights(
+                f"The control was trained for {record.name or 'another model'}, and {self.path} has other weights."
+            )
+
+    def _errors(self, name: str, values: list[float], scale: float) -> list[float]:
+        """How far each sample is from the file's value, in units of what rounding would do."""
+        tensor, errors = self._tensors[name], []
+        size, width = int(tensor.n_elements), int(tensor.shape[0])
+        for place, value in zip(range(size)[sampled_places(size)], values, strict=False):
+            # GPT-2 keeps its weights transposed.
+            row, column = (
+                divmod(place, size // width)[::-1] if self._config.model_type == "gpt2" else divmod(place, width)
+            )
+            found = self._rows(name, slice(row, row + 1))
+            assert found is not None
+            step = _QUANTISATION_ERROR * 2.0 ** (-8 * tensor.n_bytes / size) * math.sqrt(np.square(found).mean())
+            errors.append(abs(found[0, column] - scale * value) / (step + _ROUNDING * abs(scale * value) + 1e-6))
+        return errors
+
+    def _rows(self, name: str, rows: slice) -> np.ndarray | None:
+        """In float32, or None for a type that the gguf package cannot read."""
+        import gguf
+
+        tensor = self._tensors[name]
+        try:
+            return gguf.dequantize(np.atleast_2d(tensor.data)[rows], tensor.tensor_type)
+        except NotImplementedError:
+            return None
+
+    def _field(self, name: str) -> Any:
+        field = self.reader.get_field(name)
+        return field and field.contents()
+
+
+def _open(path: Path) -> Any:
+    import gguf
+
+    try:
+        reader = gguf.GGUFReader(path)
+    except OSError as error:
+        raise TenorError(f"Cannot read {path}: {error.strerror}.") from error
+    # The reader meets a cut or a wrong kind of file as whatever error comes first.
+    except Exception as error:
+        if "GGMLQuantizationType" in str(error):
+            raise TenorError(f"{path} has a quantisation that Tenor cannot rewrite ({first_line(error)}).") from error
+        raise TenorError(f"{path} is cut short, or is not a GGUF file. Download it again.") from error
+    if any(tensor.data_offset + tensor.n_bytes > path.stat().st_size for tensor in reader.tensors):
+        raise TenorError(f"{path} is cut short. Download it again.")
+    return reader

@@ -1,0 +1,77 @@
+"""A copy of the user's GGUF file with a steer merged in, written one tensor at a time."""
+
+import math
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tenor.control.steer import Steer
+from tenor.exporting.card import export_card
+from tenor.exporting.gguf_base import BaseGguf
+from tenor.exporting.ollama import write_modelfile
+from tenor.runtime.progress import progress
+
+MERGED_FILE = "steered.gguf"
+_BYTES_AT_A_TIME = 1 << 24
+# A tensor's entry in the header ends with its type and its offset among the tensors.
+_TYPE_AND_OFFSET = struct.Struct("<IQ")
+
+
+def write_merged(
+    base: BaseGguf, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steer: Steer, folder: Path
+) -> str:
+    """Fill `folder`, and return its card."""
+    requantised = save_merged(base, folder / MERGED_FILE)
+    write_modelfile(folder, MERGED_FILE, model, tokenizer, steer)
+    return export_card("merged", model, steer, base_file=base.path.name, requantised=requantised)
+
+
+def save_merged(base: BaseGguf, path: Path) -> bool:
+    """The header is copied byte for byte but for types and offsets. Returns whether any tensor changed its type.
+
+    The file is read and not mapped, since mapped pages count as the program's memory until it ends.
+    """
+    reader, alignment = base.reader, int(base.reader.alignment)
+    types = [_merged_type(each) if each.name in base.lora else each.tensor_type for each in reader.tensors]
+    with (
+        base.path.open("rb") as source,
+        path.open("wb") as target,
+        progress("Merging", sum(tensor.n_bytes for tensor in reader.tensors)) as advance,
+    ):
+        header = bytearray(source.read(reader.data_offset))
+        target.seek(len(header))
+        for tensor, kind in zip(reader.tensors, types, strict=True):
+            entry_end = tensor.field.offset + sum(part.nbytes for part in tensor.field.parts)
+            _TYPE_AND_OFFSET.pack_into(header, entry_end - _TYPE_AND_OFFSET.size, kind, target.tell() - len(header))
+            source.seek(tensor.data_offset)
+            if tensor.name in base.lora:
+                _merge(source, target, tensor, kind, *base.lora[tensor.name])
+            else:
+                for start in range(0, tensor.n_bytes, _BYTES_AT_A_TIME):
+                    target.write(source.read(min(_BYTES_AT_A_TIME, tensor.n_bytes - start)))
+            target.write(bytes(-target.tell() % alignment))
+            advance(tensor.n_bytes)
+        target.seek(0)
+        target.write(header)
+    return types != [tensor.tensor_type for tensor in reader.tensors]
+
+
+def _merged_type(tensor: Any) -> Any:
+    """A steer moves a weight by less than a step of 4 bits, so quantising back would round most of it away."""
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    is_quantised = GGML_QUANT_SIZES[tensor.tensor_type][0] > 1
+    return GGMLQuantizationType.Q8_0 if is_quantised else tensor.tensor_type
+
+
+def _merge(source: BinaryIO, target: BinaryIO, tensor: Any, kind: Any, down: Tensor, up: Tensor) -> None:
+    import gguf
+
+    for rows in up.split(math.ceil(_BYTES_AT_A_TIME / 4 / down.shape[1])):
+        stored = np.frombuffer(source.read(len(rows) * tensor.n_bytes // len(up)), tensor.data.dtype)
+        weights = gguf.dequantize(stored.reshape(len(rows), -1), tensor.tensor_type)
+        target.write(gguf.quantize(weights + (rows @ down).numpy(), kind).tobytes())
