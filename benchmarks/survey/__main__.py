@@ -19,8 +19,10 @@ PAGE = Path(__file__).parents[2] / "docs/models.md"
 def table(findings: dict[str, Finding]) -> str:
     names = defaultdict[str, list[str]](list)
     for name, finding in findings.items():
-        batches = "Works" if finding.shares_batch else "Works, but requests that arrive apart do not share a batch"
-        names[batches if finding.verdict == "works" else f"{finding.verdict.capitalize()}: {finding.reason}"] += [name]
+        limits = [finding.reason]
+        if finding.verdict == "works" and not finding.shares_batch:
+            limits.append("requests that arrive apart do not share a batch")
+        names[f"{finding.verdict.capitalize()}: {', and '.join(filter(None, limits))}".removesuffix(": ")].append(name)
     order = sorted(names, key=lambda kind: (not kind.startswith("Works"), kind))
     rows = [f"| {kind} | {len(names[kind])} | {', '.join(f'`{name}`' for name in names[kind])} |" for kind in order]
     return "\n".join(

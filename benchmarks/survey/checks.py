@@ -20,7 +20,8 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.sequence import Sequence
 from tenor.interventions.protocols import LayerIntervention
 from tenor.interventions.steering import BoundSteer
-from tenor.models.architectures import check_architecture
+from tenor.models.architectures import check_architecture, check_model_type
+from tenor.models.layers import output_projections
 from tenor.models.opening import open_model
 from tests import tiny
 
@@ -44,29 +45,40 @@ def survey(architecture: str) -> Finding:
     """A refusal counts only if it comes as the model is opened. Any later failure is wrong."""
     try:
         try:
+            check_model_type(architecture, "it")
             check_architecture(CONFIG_MAPPING[architecture](), "it")
             model, _ = open_model(tiny_model(architecture), tiny.tokenizer(), "cpu", "auto", None)
         except tenor.TenorError as error:
             return Finding("refused", re.sub(r"^Tenor cannot steer \w+: |\. Use .*", "", str(error)))
         with warnings.catch_warnings(action="ignore"), TemporaryDirectory() as folder:
             shares_batch = _check_engine(model)
-            _check_control(model, Path(folder))
+            takes_lora = _takes_a_lora(model)
+            _check_control(model, Path(folder), takes_lora)
     except Exception as error:
         return Finding("wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
-    return Finding("works", shares_batch=shares_batch)
+    return Finding("works", "" if takes_lora else "the method `layers` refuses it", shares_batch)
 
 
-def _check_control(model: PreTrainedModel, folder: Path) -> None:
+def _takes_a_lora(model: PreTrainedModel) -> bool:
+    try:
+        return bool(output_projections(model))
+    except tenor.TenorError:
+        return False
+
+
+def _check_control(model: PreTrainedModel, folder: Path, takes_lora: bool) -> None:
     tokenizer = tiny.tokenizer()
     given = {"describe": "Answer in digits: 1 2 3.", "label": "digits", "prompts": _PROMPTS, "options": _QUICK}
     # A random model may take no notice of a description, which would rightly be refused.
     with patch("tenor.methods.layers.description.MIN_EFFECT", -1):
-        tenor.train(model=model, tokenizer=tokenizer, **given).save_pretrained(folder / "control")
+        trained = tenor.train(model=model, tokenizer=tokenizer, **given) if takes_lora else tiny.train(model, "linear")
+    trained.save_pretrained(folder / "control")
     control = tenor.load(folder / "control")
-    steers = [bind_steer(control.toward("digits", strength), model) for strength in (1, 0, 2, 0.5)]
-    if not any(up.any() for steer in steers for each in steer.strengths for _, up in each.factors.values()):
-        raise AssertionError("Training left the LoRA at zero.")
-    _check_requests(model, steers)
+    if takes_lora:
+        _check_requests(model, [bind_steer(control.toward("digits", each), model) for each in (1, 0, 2, 0.5)])
+    view = tenor.apply(model, control.toward("digits"))
+    if torch.equal(*(tiny.own_log_probs(each, [1, 2, 3]) for each in (model, view))):
+        raise AssertionError("The steer changes nothing.")
     plain, unsteered = (
         tiny.texts(tenor.generate(model, tokenizer, _PROMPTS, steer, temperature=0, max_new_tokens=4))
         for steer in (None, control.toward("digits", 0))

@@ -14,22 +14,26 @@ _MAX_WEIGHTS = 30_000_000
 _LAYERS = 4
 # Each value goes to whichever of these settings a configuration has. Windows are short enough for a test to cross.
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
-    32: "hidden_size hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size d_model n_embd emb_dim dim embed_dim word_embed_proj_dim embedding_size embedding_dim "
-    "attention_hidden_size lru_width",
+    VOCABULARY: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
+    32: "hidden_size hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size d_model n_embd "
+    "emb_dim dim embed_dim word_embed_proj_dim embedding_size embedding_dim attention_hidden_size lru_width",
     64: "mamba_d_ssm",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff ffn_hidden_size "
-    "intermediate_size_mlp dense_intermediate_size",
+    "first_dense_intermediate_size shared_experts_intermediate_size intermediate_size_mlp "
+    "dense_intermediate_size",
     16: "head_dim global_head_dim d_head kv_channels v_head_dim moe_intermediate_size shared_intermediate_size "
-    "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size kv_lora_rank "
-    "q_lora_rank mamba_d_head mamba_head_dim linear_key_head_dim linear_value_head_dim index_head_dim",
+    "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size "
+    "kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim linear_head_dim linear_key_head_dim "
+    "linear_value_head_dim index_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input state_size mamba_d_state "
     "ssm_state_size mamba_chunk_size chunk_size laurel_rank sliding_window attention_chunk_size window_size "
     "attention_window_size floor_scale",
-    4: "mamba_n_heads mamba_num_heads n_mamba_heads num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads "
-    "num_key_value_heads num_experts_per_token num_experts_per_tok moe_topk moe_k linear_num_key_heads linear_num_value_heads index_n_heads",
-    1: "n_group num_group n_shared_experts topk_group first_k_dense_replace n_groups mamba_n_groups",
+    4: "mamba_n_heads mamba_num_heads n_mamba_heads num_experts num_local_experts n_routed_experts "
+    "moe_num_experts",
+    2: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
+    "encoder_attention_heads num_key_value_heads num_experts_per_token num_experts_per_tok moe_topk moe_k "
+    "linear_num_heads linear_num_key_heads linear_num_value_heads index_n_heads",
+    1: "n_group num_expert_group n_shared_experts topk_group first_k_dense_replace n_groups mamba_n_groups",
     512: "max_position_embeddings n_positions max_seq_len max_target_positions",
     0.2: "initializer_range init_std",
 }
@@ -52,6 +56,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48},
     },
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "gemma3n_text": _SHARED_CACHE,
     "gemma4_text": _SHARED_CACHE | {"global_head_dim": 32},
     "granitemoehybrid": _MIXED,
@@ -62,10 +67,12 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
-    "qwen4_exp_text": _INDEXER | {"indexer_budget": 8},
+    # With a budget that leaves tokens out, ties among so few heads make transformers differ from itself.
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": 64},
     "xlstm": {"qk_dim_factor": 1.0, "hidden_size": 128, "embedding_dim": 128, "num_blocks": _LAYERS},
     "zamba": _ZAMBA,
-    "zamba2": _ZAMBA | {"mamba_headdim": 32},
+    # transformers applies the least time step to a prompt, and not to a new token.
+    "zamba2": _ZAMBA | {"mamba_headdim": 32, "time_step_min": 1e-8},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -75,7 +82,8 @@ def tiny_config(architecture: str) -> PreTrainedConfig:
 
 
 def tiny_model(architecture: str) -> PreTrainedModel:
-    config = tiny_config(architecture)
+    # Gemma 3n's vision part needs timm.
+    config = tiny_config("gemma3n_text" if architecture == "gemma3n" else architecture)
     with torch.device("meta"):
         if (size := AutoModelForCausalLM.from_config(deepcopy(config)).num_parameters()) > _MAX_WEIGHTS:
             raise ValueError(f"It still has {size:,} weights.")

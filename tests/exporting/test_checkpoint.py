@@ -143,10 +143,12 @@ def test_a_model_that_has_outlived_its_folder_is_exported(model_folder, tokenize
     assert (tmp_path / "out/model.safetensors").exists()
 
 
-def test_a_gemma_with_a_head_of_its_own_is_warned_of(tokenizer, tmp_path):
+def test_a_gemma_with_a_head_of_its_own_is_given_no_route_that_would_drop_it(tokenizer, tmp_path):
     model, control = tiny.trained("linear", "gemma2")
-    with pytest.warns(TenorWarning, match="runs unsteered"):
+    with pytest.warns(tenor.TenorWarning, match="llama.cpp and Ollama drop"):
         tenor.export(model, tokenizer, control.toward("digits"), tmp_path)
+    assert "llama-server" not in (tmp_path / "README.md").read_text() and not (tmp_path / "Modelfile").exists()
+
 
 
 def test_quantised_weights_are_refused(tokenizer, tmp_path):

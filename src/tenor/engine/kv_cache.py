@@ -36,6 +36,8 @@ class CacheTraits(NamedTuple):
     is_attention_only: bool
     # Whether the rows of two caches can be put in one.
     is_joinable: bool
+    # Whether some layer pools its keys in blocks, which padding would move.
+    is_compressed: bool
     # The size of one row's recurrent and convolutional states. They do not grow.
     state_bytes: int
     # The size of one token's keys and values. It is measured, since heads may differ by layer.
@@ -80,7 +82,9 @@ class KVCache:
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order. A row may be named more than once."""
         if self._cache is not None and self.length:
-            self._cache.reorder_cache(rows)
+            # MiniMax keeps states beside its layers, and reordering passes those by.
+            has_more = hasattr(self._cache, "linear_cache")
+            (self._cache.batch_select_indices if has_more else self._cache.reorder_cache)(rows)
 
     def join(self, others: Sequence["KVCache"]) -> None:
         """Put the rows of `others` after these, with the shorter ones padded on the left."""
@@ -167,6 +171,9 @@ class PreallocatedCacheLayer(DynamicLayer):
         self._buffers[1].narrow(-2, start, added).copy_(value_states)
         _hold(self, self._buffers, start + added)
         return self.keys, self.values
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(indices)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if length := self.get_seq_length():
@@ -261,7 +268,8 @@ def cache_traits(model: PreTrainedModel) -> CacheTraits:
             and len(layers) == len(DynamicCache(config=model.config).layers)
             and token_bytes > 0
         )
-        _TRAITS[model] = CacheTraits(is_attention_only, is_joinable, state_bytes, token_bytes)
+        is_compressed = any("Compressed" in kind.__name__ for layer in layers for kind in type(layer).__mro__)
+        _TRAITS[model] = CacheTraits(is_attention_only, is_joinable, is_compressed, state_bytes, token_bytes)
     return _TRAITS[model]
 
 

@@ -94,7 +94,7 @@ class ModelRunner:
 
 def takes_padding(model: PreTrainedModel) -> bool:
     """Whether padding on the left is known to leave a row's result as it is."""
-    return {"attention_mask", "position_ids"} <= forward_arguments(model)
+    return {"attention_mask", "position_ids"} <= forward_arguments(model) and not cache_traits(model).is_compressed
 
 
 def reads_in_chunks(model: PreTrainedModel) -> bool:

@@ -51,10 +51,10 @@ def go_template(chat_format: ChatFormat) -> str | None:
         _, (opening, after_reply, _) = _text_between(chat_format, "user", "assistant", "user")
         first, (last,) = _text_between(chat_format, "user")
         before_system, (after_system, _) = _text_between(chat_format, "system", "user")
-        _, longer = _text_between(chat_format, "user", "assistant", "user", "assistant", "user")
+        before_longer, longer = _text_between(chat_format, "user", "assistant", "user", "assistant", "user")
     except (TenorError, ValueError):
         return None
-    if longer != [opening, after_reply, opening, after_reply, last]:
+    if [before_longer, *longer] != [first, opening, after_reply, opening, after_reply, last]:
         return None
     # The engine adds the start token itself, where the tokenizer does.
     tokenizer = chat_format.tokenizer

@@ -15,9 +15,12 @@ _ROUTED = re.compile(r"\.(experts|router)(\.|$)")
 
 def layer_stack(model: PreTrainedModel) -> nn.ModuleList | None:
     """The decoder's layers, in order."""
-    count = model.config.get_text_config().num_hidden_layers
-    stacks = (each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count)
-    return next(stacks, None)
+    config = model.config.get_text_config()
+    # LongCat counts each of its layers as two.
+    counts = config.num_hidden_layers, getattr(config, "num_layers", None)
+    # ModernBERT's `decoder` is its head.
+    inside = [*model.get_decoder().modules(), *model.base_model.modules()]
+    return next((each for each in inside if isinstance(each, nn.ModuleList) and len(each) in counts), None)
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:

@@ -15,7 +15,7 @@ from tenor.methods.layers.distillation import distil
 from tenor.methods.layers.imitation import imitate
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.teacher import ControlTeacher
-from tenor.models.layers import linear_shape
+from tenor.models.layers import linear_shape, output_projections
 from tenor.runtime.errors import TenorError
 
 _DOWN, _UP = ".lora_a", ".lora_b"
@@ -35,6 +35,8 @@ class Layers(Method[LayersOptions]):
 
     def train(self, job: TrainingJob[LayersOptions]) -> Trained[LayersOptions]:
         check_not_offloaded(job.model)
+        # Refuses a model with nothing to shift, before the slow work.
+        output_projections(job.model)
         chat = bool(job.options.chat)
         auto = _AUTO[isinstance(job.teacher, Voice), chat]
         resolved = {name: value for name, value in auto.items() if getattr(job.options, name) == "auto"}

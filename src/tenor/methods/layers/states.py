@@ -72,7 +72,7 @@ class LayerRecorder:
         found: dict[int, list[Tensor]] = {}
         for places in similar_batches(texts, _TOKENS_A_PASS):
             read_texts(self._backbone, batch := [texts[place] for place in places])
-            by_row = [state.view(len(batch), -1, state.shape[-1]) for state in self.states]
+            by_row = [state.unflatten(0, (len(batch), -1)) for state in self.states]
             # An opening that the texts share was read in a pass of its own.
             skipped = max(map(len, batch)) - 1 - by_row[0].shape[1]
             for row, (place, text) in enumerate(zip(places, batch, strict=True)):
@@ -106,7 +106,7 @@ class LayerRecorder:
         if not self.calls:
             self.first_input = hidden
         self.calls.append(LayerCall(layer, arguments[1:], keywords, projection))
-        self.states.append(self._state_of(_first(output)) if projection else _first(output).flatten(0, -2)[:, :0])
+        self.states.append(self._state_of(_first(output)) if projection else _first(output).flatten(0, -2)[:, :1])
 
     def _state_of(self, output: Tensor) -> Tensor:
         flat = output.flatten(0, -2)
