@@ -53,8 +53,8 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 256}
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "residual_multiplier": 0.5}
     | {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "position_embedding_type": "nope"},
-    "llama4_text": _HEADS | _EXPERTS | {"intermediate_size_mlp": 256, "num_experts_per_tok": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": _HEADS | _EXPERTS | {"intermediate_size_mlp": 256, "num_experts_per_tok": 1, "num_hidden_layers": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_dim": 64},
     "mamba": {"intermediate_size": 128},
     "ministral3": _HEADS,
     "mixtral": _EXPERTS,

@@ -30,6 +30,10 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
         def rows() -> Iterator[list[str]]:
             for kind in ARCHITECTURES:
                 config, steer, (base, steered) = saved_with_steer(kind, folder := scratch / kind)
+                if kind == "qwen3_5_text":
+                    # mlx-lm knows it only as it is published, inside a multimodal model.
+                    text = json.loads((path := folder / "config.json").read_text("utf-8"))
+                    path.write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}), "utf-8")
                 (adapter := folder / "adapter").mkdir()
                 save_mlx_adapter(mixed_lora(steer), config, adapter)
                 without, adapted = map(torch.tensor, ask(model=folder, adapter=adapter, tokens=TOKENS))

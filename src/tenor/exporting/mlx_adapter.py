@@ -22,7 +22,6 @@ ARCHITECTURES = (
     "gemma2",
     "gemma3_text",
     "gemma4_text",
-    "gpt_oss",
     "granite",
     "granitemoehybrid",
     "lfm2",

@@ -28,9 +28,15 @@ def _older_keys(config: dict[str, Any]) -> dict[str, Any]:
     # One key cannot stand for a scaling of each kind of layer. Only Gemma 3 reads it as the full layers'.
     if rope.get("rope_type", "default") != "default" and (not local or config.get("model_type") == "gemma3_text"):
         keys["rope_scaling"] = {"type": rope["rope_type"]} | {k: v for k, v in rope.items() if k not in _NOT_SCALING}
+    if config.get("model_type") == "gemma4_text":
+        # Only its full layers have settings of their own.
+        full = config | next(iter((config.get("per_layer_config") or {}).values()), {})
+        keys |= {"global_head_dim": full.get("head_dim"), "num_global_key_value_heads": full.get("num_key_value_heads")}
     if config.get("model_type") == "granitemoehybrid":
         # llama.cpp's converter takes any name but "attention" for Mamba.
         keys["layer_types"] = [_GRANITE_LAYERS.get(kind, kind) for kind in config["layer_types"]]
+    if config.get("model_type") == "qwen3_moe":
+        keys["num_experts"] = config.get("num_local_experts")
     if config.get("model_type") == "gpt_neox":
         keys |= {"rotary_emb_base": rope.get("rope_theta"), "rotary_pct": rope.get("partial_rotary_factor")}
     return {name: value for name, value in keys.items() if value is not None}
