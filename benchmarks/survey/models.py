@@ -28,8 +28,7 @@ _SIZES = {
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input state_size mamba_d_state "
     "ssm_state_size mamba_chunk_size chunk_size laurel_rank sliding_window attention_chunk_size window_size "
     "attention_window_size floor_scale",
-    4: "mamba_n_heads mamba_num_heads n_mamba_heads num_experts num_local_experts n_routed_experts "
-    "moe_num_experts",
+    4: "mamba_n_heads mamba_num_heads n_mamba_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
     "encoder_attention_heads num_key_value_heads num_experts_per_token num_experts_per_tok moe_topk moe_k "
     "linear_num_heads linear_num_key_heads linear_num_value_heads index_n_heads",

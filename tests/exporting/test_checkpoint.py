@@ -150,7 +150,6 @@ def test_a_gemma_with_a_head_of_its_own_is_given_no_route_that_would_drop_it(tok
     assert "llama-server" not in (tmp_path / "README.md").read_text() and not (tmp_path / "Modelfile").exists()
 
 
-
 def test_quantised_weights_are_refused(tokenizer, tmp_path):
     steer = mix(model := tiny.model("llama"))
     model.model.layers[1].mlp.down_proj.to(torch.float8_e4m3fn)

@@ -9,7 +9,7 @@ import tenor
 from tenor.chat.format import ChatFormat
 from tenor.control.method import Voice
 from tenor.methods.layers.description import DescriptionTeacher
-from tenor.methods.layers.imitation import ANSWER_SHARE, Reply, share_of_voice
+from tenor.methods.layers.guidance import ANSWER_SHARE, MARKED_NATS, MIN_SHARE, Reply, giving_way, share_of_voice
 from tenor.methods.layers.matching import Lesson, StateMatcher, reduced_rank_ridge
 from tenor.methods.layers.prompts import TrainingPrompt
 from tenor.models.encoding import Encoded
@@ -76,7 +76,7 @@ def test_the_teacher_alone_reads_its_own_examples_after_the_system_prompt():
     chat, room = [{"role": "system", "content": "Sell"}, {"role": "user", "content": "Hi"}], teacher.room
     with seeded(0):
         [example] = teacher.examples = teacher.write_examples(["Why?"])
-    assert teacher.described(chat) == teacher.context([chat[0], *example, chat[1]], "Say 1234")
+    assert teacher.after_example(chat) == teacher.context([chat[0], *example, chat[1]], "Say 1234")
     assert example[0]["content"] == "Why?" and teacher.room < room
 
 
@@ -96,3 +96,23 @@ def test_the_opening_code_data_and_figures_are_left_to_the_base_model(text, by_b
         Reply(prompt, chat_format.encode(text), by_base), chat_format, True, chat_format.encode("$")
     )
     assert shares.tolist() == pytest.approx([{".": 0, "a": ANSWER_SHARE, "v": 1}[mark] for mark in marks])
+
+
+def test_the_push_gives_way_after_marks_of_the_voice_and_comes_back():
+    log_odds = torch.zeros(200)
+    log_odds[[0, 5, 6, 7]], log_odds[3] = 20.0, MARKED_NATS
+    shares = giving_way(log_odds)
+    assert shares[:6].tolist() == [1] * 6 and shares[6] == 0.75 and shares[8] == MIN_SHARE
+    assert (shares[8:].diff() >= 0).all() and shares[-1] > 0.99
+
+
+@pytest.mark.parametrize(
+    "example, opening", [("Arr, matey! Sail on.", "Arr, matey! So"), ("It is all sea to me. Yes.", "So")]
+)
+def test_the_teacher_reads_a_reply_after_its_examples_greeting(example, opening):
+    chat_format = ChatFormat(tokenizer := tiny.tokenizer(chat=True))
+    teacher = DescriptionTeacher(Voice("v", "Say 1234"), tiny.model("llama"), chat_format, True)
+    teacher.examples = [[{"role": "user", "content": "Why?"}, {"role": "assistant", "content": example}]]
+    read = teacher.after_greeting("Hi", reply := chat_format.encode("So"))
+    assert read.text == reply and tokenizer.decode(read.context + read.text).endswith(f"assistant: {opening}")
+    assert teacher.without_greeting(chat_format.encode(" So")) == reply

@@ -21,8 +21,8 @@ from tenor.runtime.errors import TenorError
 _DOWN, _UP = ".lora_a", ".lora_b"
 # By whether the teacher is a description, and whether this is a chat, which has far more kinds of prompt to learn on.
 _AUTO = {
-    (True, True): {"rank": 8, "rounds": 2, "round_tokens": 8_000},
-    (True, False): {"rank": 8, "rounds": 2, "round_tokens": 4_000},
+    (True, True): {"rank": 16, "rounds": 2, "round_tokens": 8_000},
+    (True, False): {"rank": 16, "rounds": 2, "round_tokens": 4_000},
     (False, True): {"rank": 4, "rounds": 4, "round_tokens": 3_200},
     (False, False): {"rank": 4, "rounds": 4, "round_tokens": 1_400},
 }

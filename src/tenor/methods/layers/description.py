@@ -1,5 +1,6 @@
 """A teacher made from a sentence: the model itself, with that sentence as its system prompt."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from tenor.engine.scoring import sample_base_model
 from tenor.methods.common.reading import read_each, token_log_probs
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.prompts import MAX_PROMPT_TOKENS, PromptSampler, finished_exchange, stock_prompts
-from tenor.models.encoding import Encoded
+from tenor.models.encoding import Encoded, plain_tokens
 from tenor.models.head import Head
 from tenor.models.loading import context_length, load_model, load_tokenizer
 from tenor.runtime.distributed import on_main_process
@@ -29,12 +30,14 @@ Exchange = list[dict[str, Any]]
 _PROBES, _PROBE_TOKENS = 8, 24
 # In nats a token. On SmolLM2-135M-Instruct, nonsense words measure about half of this, and "Be formal." about twice.
 MIN_EFFECT = 0.02
-# A small model keeps to a voice only once it has spoken in it. So the teacher reads each chat after an example: one of
-# its own few best replies, out of this many, to a request this short. Its replies come out as long as the example.
+# A small model keeps to a voice only once it has spoken in it. So the teacher is given an example, or that example's
+# greeting. An example is one of its own few best replies, out of this many, to a request this short.
 _EXAMPLES, _CANDIDATES, _EXAMPLE_TOKENS, _EXAMPLE_REQUEST_CHARACTERS = 4, 32, 80, 70
 # A token is a mark of the voice by the nats, past these, by which the description makes it likelier. Every reply
 # has some in its first few tokens.
 _MARKED_NATS, _GREETING_TOKENS = 1.0, 2
+# A first sentence of up to four words.
+_GREETING = re.compile(r"(?:[^\s.!?]+ ){0,3}[^\s.!?]+[.!?]+(?= )")
 
 
 class DescriptionTeacher:
@@ -54,14 +57,35 @@ class DescriptionTeacher:
     def context(self, prompt: Prompt, system: str | None) -> list[int]:
         return encode_prompt(self._format, with_system(prompt, system, self._chat, first=False), self._chat)
 
-    def described(self, prompt: Prompt) -> list[int]:
-        """What the teacher reads before its reply: the description, an example, and the prompt."""
-        if self.examples:
-            # Chosen by the prompt alone, so that it is the same in writing and in reading, and in every process.
-            example, chat = self.examples[sum(self.context(prompt, None)) % len(self.examples)], as_chat(prompt)
+    def after_example(self, prompt: Prompt) -> list[int]:
+        """The description, an example, and the prompt."""
+        if example := self._example_for(prompt):
+            chat = as_chat(prompt)
             start = next((place for place, message in enumerate(chat) if message["role"] == "user"), len(chat))
             prompt = [*chat[:start], *example, *chat[start:]]
         return self.context(prompt, self.voice.description)
+
+    def greeted(self, prompt: Prompt, opening: list[int]) -> list[int]:
+        """The description and the prompt, and a reply that has any example's greeting before its `opening` tokens."""
+        tokenizer, example = self._format.tokenizer, self._example_for(prompt)
+        if example and (greeting := _GREETING.match(example[-1]["content"])):
+            opening = plain_tokens(tokenizer, f"{greeting[0]} {tokenizer.decode(opening)}".removesuffix(" "))
+        return self.context(prompt, self.voice.description) + opening
+
+    def after_greeting(self, prompt: Prompt, reply: list[int]) -> Encoded:
+        """`reply` as the teacher reads it. Only its first token may differ, by the space after the greeting."""
+        *context, first = self.greeted(prompt, reply[:1])
+        return Encoded(context, [first, *reply[1:]])
+
+    def without_greeting(self, rest: list[int]) -> list[int]:
+        """What the teacher wrote after a greeting, as a reply of its own."""
+        first = self._format.tokenizer.decode(rest[:1])
+        has_space = self._chat and len(rest) > 1 and first != first.lstrip()
+        return plain_tokens(self._format.tokenizer, first.lstrip()) + rest[1:] if has_space else rest
+
+    def _example_for(self, prompt: Prompt) -> Exchange | None:
+        """Chosen by the prompt alone, so that it is the same in writing and in reading, and in every process."""
+        return self.examples[sum(self.context(prompt, None)) % len(self.examples)] if self.examples else None
 
     @torch.no_grad()
     def effect(self, prompts: Sequence[Prompt], replies: Sequence[list[int]]) -> float:
@@ -117,7 +141,7 @@ def teacher_of(voice: Voice, job: TrainingJob[LayersOptions]) -> DescriptionTeac
         job.prompts or stock_prompts(chat), job.chat_format, chat, room - params.max_new_tokens, 10 * _PROBES
     )
     probes = [each.prompt for each in sampler.voiced(_PROBES, 1, [])]
-    replies = [each.text for each in sample_base_model(job.model, list(map(teacher.described, probes)), params)]
+    replies = [each.text for each in sample_base_model(job.model, list(map(teacher.after_example, probes)), params)]
     if (effect := on_main_process(lambda: teacher.effect(probes, replies))) < MIN_EFFECT and not writer:
         raise TenorError(
             f"The model does not understand this description: it writes almost the same with it as without "

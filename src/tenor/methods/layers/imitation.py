@@ -5,44 +5,32 @@ The student never writes. Where its text had gone plain, the teacher would go on
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from tenor.chat.encoding import end_tokens
-from tenor.chat.format import ChatFormat
-from tenor.chat.reply import ReplyParser
 from tenor.control.method import TrainingJob
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
+from tenor.methods.common.reading import token_log_probs
 from tenor.methods.layers.description import DescriptionTeacher
+from tenor.methods.layers.guidance import OPENING_TOKENS, Reply, giving_way, share_of_voice
 from tenor.methods.layers.matching import Lesson, StateMatcher
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.prompts import PROMPT_COST, PromptSampler, TrainingPrompt
 from tenor.methods.layers.rounds import FIXED_TOKENS, Learned, in_all_processes
+from tenor.methods.layers.states import LayerRecorder
 from tenor.models.encoding import Encoded
 from tenor.runtime.distributed import on_main_process
 from tenor.runtime.logging import logger
 
-# A reply's first tokens decide what it will be: an answer or a refusal, JSON or a call, French or English. They stay
-# the base model's. A description spends them on a greeting, and every reply would then open with the same one.
-OPENING_TOKENS = 2
-# In full voice, a small model gets passages and sums wrong. So the base model answers a task, which is learned with
-# this share of the voice, and the teacher only adds a remark of up to this many tokens.
-ANSWER_SHARE, _REMARK_TOKENS = 0.6, 16
+# The base model answers a task, and the teacher only adds a remark of up to this many tokens.
+_REMARK_TOKENS = 16
 _SENTENCE_END = re.compile(r"[.!?]\W*$")
 _DOWN, _UP = ".down", ".up"
-
-
-@dataclass(frozen=True)
-class Reply:
-    prompt: TrainingPrompt
-    tokens: list[int]
-    # How many of them the base model wrote, before the teacher took over.
-    by_base: int
 
 
 def imitate(job: TrainingJob[LayersOptions], teacher: DescriptionTeacher) -> Learned:
@@ -92,12 +80,15 @@ class _Writer:
         return [next(tasks if each.is_task else requests) for each in prompts]
 
     def _to_requests(self, prompts: Sequence[TrainingPrompt]) -> list[Reply]:
-        openings = self._sample([each.context for each in prompts], self._opening, least=self._opening)
-        pairs = list(zip(prompts, openings, strict=True))
-        rests = self._sample(
-            [self._teacher.described(p.prompt) + own for p, own in pairs], self._length - self._opening
-        )
-        return [Reply(prompt, own + rest, len(own)) for (prompt, own), rest in zip(pairs, rests, strict=True)]
+        """The base model opens every other one, as it will open the student's. The rest have more of the voice."""
+        opened = iter(self._sample([each.context for each in prompts[::2]], self._opening, least=self._opening))
+        pairs = [(prompt, [] if index % 2 else next(opened)) for index, prompt in enumerate(prompts)]
+        contexts = [self._teacher.greeted(prompt.prompt, own) for prompt, own in pairs]
+        rests = self._sample(contexts, self._length - self._opening)
+        return [
+            Reply(prompt, own + rest if own else self._teacher.without_greeting(rest), len(own))
+            for (prompt, own), rest in zip(pairs, rests, strict=True)
+        ]
 
     def _to_tasks(self, prompts: Sequence[TrainingPrompt]) -> list[Reply]:
         remark_tokens = min(_REMARK_TOKENS, self._length // 2)
@@ -109,7 +100,7 @@ class _Writer:
             for index, answer in enumerate(answers)
             if len(answer) > OPENING_TOKENS + 2 and answer[-1] in self._ends
         }
-        contexts = [self._teacher.described(prompts[index].prompt) + answer for index, answer in ended.items()]
+        contexts = [self._teacher.after_example(prompts[index].prompt) + answer for index, answer in ended.items()]
         remarks = self._sample(contexts, remark_tokens, least=remark_tokens // 4)
         for (index, answer), remark in zip(ended.items(), remarks, strict=True):
             replies[index] = Reply(prompts[index], answer + self._ended(remark, answers[index][-1]), len(answer))
@@ -131,32 +122,34 @@ class _Writer:
 def _fit(
     job: TrainingJob[LayersOptions], teacher: DescriptionTeacher, voiced: Sequence[Reply], kept: Sequence[Reply]
 ) -> dict[str, Tensor]:
-    chat = bool(job.options.chat)
-    matcher, ends = StateMatcher(job.model, keeps_prompts=chat), end_tokens(job.model, job.chat_format, chat)
-    read = matcher.recorder.before_each_token
-    taught = read([Encoded(teacher.described(each.prompt.prompt), each.tokens) for each in voiced])
-    opposite: list[list[Tensor]] = [[] for _ in voiced]
-    if unlike := teacher.voice.opposite:
-        opposite = read([Encoded(teacher.context(each.prompt.prompt, unlike), each.tokens) for each in voiced])
+    matcher = StateMatcher(job.model, keeps_prompts=bool(job.options.chat))
     lessons = [Lesson(Encoded(each.prompt.context, each.tokens), torch.zeros(len(each.tokens))) for each in kept]
-    for reply, *states in zip(voiced, taught, opposite, strict=True):
-        guidance = job.options.guidance * share_of_voice(reply, job.chat_format, chat, ends)
-        lessons.append(Lesson(Encoded(reply.prompt.context, reply.tokens), guidance, *states))
+    lessons += _lessons(job, teacher, voiced, matcher.recorder)
     fitted = {}
     for name, (down, up) in matcher.fit(lessons, int(job.options.rank)).items():
         fitted |= {name + _DOWN: down, name + _UP: up}
     return fitted
 
 
-def share_of_voice(reply: Reply, chat_format: ChatFormat, chat: bool, ends: Sequence[int]) -> Tensor:
-    """For each token [tokens]. It is 0 in a chat's opening, outside prose, at a figure and at the end of a task."""
-    parser, decode = ReplyParser(chat_format, reply.prompt.context, chat), chat_format.tokenizer.decode
-    shares, previous = [], ""
-    for place, token in enumerate(reply.tokens):
-        # Some tokenizers write the space before a number apart. A number that opens a line is only a list's.
-        is_figure = ((piece := decode([token])) == " " or piece.strip().isdigit()) and not previous.endswith("\n")
-        is_kept = chat and (place < OPENING_TOKENS or is_figure or (reply.prompt.is_task and token in ends))
-        shares.append(0 if is_kept or not parser.is_in_prose else ANSWER_SHARE if place < reply.by_base else 1)
-        parser.add([token])
-        previous = piece
-    return torch.tensor(shares).float()
+def _lessons(
+    job: TrainingJob[LayersOptions], teacher: DescriptionTeacher, replies: Sequence[Reply], recorder: LayerRecorder
+) -> Iterator[Lesson]:
+    logger.info("Reading the replies as the teacher.")
+    chat, pairs = bool(job.options.chat), [(each.prompt.prompt, each.tokens) for each in replies]
+    plain = [Encoded(each.prompt.context, each.tokens) for each in replies]
+    greeted = [teacher.after_greeting(prompt, tokens) for prompt, tokens in pairs]
+    taught = recorder.before_each_token(greeted)
+    if teacher.examples:
+        # After an example the teacher repeats itself, and after a greeting it wanders. Their mean does less of both.
+        shown = recorder.before_each_token([Encoded(teacher.after_example(prompt), tokens) for prompt, tokens in pairs])
+        for states, others in zip(taught, shown, strict=True):
+            states[:] = [(one + other) / 2 for one, other in zip(states, others, strict=True)]
+        del shown
+    opposite: list[list[Tensor]] = [[] for _ in replies]
+    if unlike := teacher.voice.opposite:
+        opposite = recorder.before_each_token([Encoded(teacher.context(p, unlike), tokens) for p, tokens in pairs])
+    as_teacher, as_base = token_log_probs(job.model, greeted), token_log_probs(job.model, plain)
+    ends = end_tokens(job.model, job.chat_format, chat)
+    for index, reply in enumerate(replies):
+        shares = share_of_voice(reply, job.chat_format, chat, ends) * giving_way(as_teacher[index] - as_base[index])
+        yield Lesson(plain[index], job.options.guidance * shares, taught[index], opposite[index])

@@ -15,7 +15,7 @@ def _only_off(value: object) -> None:
 
 class LayersOptions(Options):
     rank: Literal["auto"] | Annotated[int, Field(ge=1, le=256)] = Field(
-        "auto", description="The rank of each layer's shift. 'auto': 8 for a description, or 4."
+        "auto", description="The rank of each layer's shift. 'auto': 16 for a description, or 4."
     )
     rounds: Literal["auto"] | Annotated[int, Field(ge=1, le=100)] = Field(
         "auto",
@@ -38,7 +38,10 @@ class LayersOptions(Options):
         description="For a chat model, tasks and harmful requests whose replies stay as they are.",
     )
     guidance: Number = Field(
-        1.5, gt=0, le=20, description="How many times a description's own effect on the hidden states to learn."
+        1.8,
+        gt=0,
+        le=20,
+        description="How many times a description's own effect on the hidden states to learn, at most.",
     )
     writer: Annotated[str | None, BeforeValidator(off_is_none)] = Field(
         None, description="A larger chat model, to write the examples of the voice that this one learns from."
