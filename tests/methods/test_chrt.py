@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import tenor
-from tenor.control.binding import bind_steer
 from tenor.methods.chrt import equations, recipe, states
 from tenor.methods.chrt.transformation import Transformation
 from tenor.methods.common import tuning
@@ -49,23 +48,24 @@ def test_the_scale_meets_the_asked_divergence():
     assert scale == pytest.approx(1.098612, abs=1e-3)
 
 
-def test_a_label_that_needs_far_more_than_the_others_is_gentle():
-    assert recipe._gentle_labels([1.0, 1.4, 2.0, 4.0]) == [False, False, True, True]
+def test_a_shift_that_only_lowers_a_rare_token_is_scaled_as_its_opposite_is():
+    logits = torch.tensor([[0.0, 0.0, -6.0]])
+    shifts = torch.tensor([[[0.0, 0.0, -1.0]], [[0.0, 0.0, 1.0]], [[1.0, -1.0, 0.0]]])
+    toward, away = ([scale_for_divergence(logits, sign * shift, 0.3) for shift in shifts] for sign in (1, -1))
+    scales, gentle = recipe.balanced_scales(toward, away)
+    assert toward[0] > 10 * toward[1]
+    assert scales.tolist() == pytest.approx([toward[1], toward[1], toward[2]])
+    assert gentle.tolist() == pytest.approx([1, 0, 0], abs=0.01)
 
 
-def test_a_gentle_label_is_unguarded_unless_the_user_sets_a_guard(model, monkeypatch, tmp_path):
-    monkeypatch.setattr(recipe, "_gentle_labels", lambda needed: [True, False])
-    tiny.train(model, epochs=1, sharpness=0.1).save_pretrained(tmp_path / "c")
-    control = tenor.load(tmp_path / "c")
-    steers = [control.toward("digits"), control.away_from("letters"), control.toward("letters")]
-    steers += [control.with_options(guard=9).toward("digits"), tiny.train(model, epochs=1, guard=9).toward("digits")]
-    assert [bind_steer(steer, model).guard for steer in steers] == [None, None, 200, 9, 9]
+def test_a_wholly_gentle_label_is_not_sharpened(model, monkeypatch):
+    monkeypatch.setattr(recipe, "balanced_scales", lambda toward, away: (torch.tensor(toward), torch.tensor([1.0, 0])))
+    control = tiny.train(model, epochs=1, sharpness=0.1)
     plain, hidden = control.with_options(sharpness=0), torch.randn(3, 16)
     same = [
         torch.equal(*(own._intervention(model).shift(hidden, label) for own in (control, plain))) for label in (0, 1)
     ]
     assert same == [True, False]
-    assert control._weights["0.scale"] <= control._weights["1.scale"]
 
 
 def test_a_larger_lambda_preserves_more(model):

@@ -49,7 +49,7 @@ def test_strength_one_has_the_asked_divergence_whatever_the_size_of_the_shifts(m
     torch.manual_seed(0)
     hidden, shift, words = torch.randn(300, 16), size * torch.randn(300, 16), size**2 * torch.randn(1, 16)
     [scale], additions = calibrate(
-        model, States(hidden, [], hidden, hidden, hidden[:0]), lambda _: [shift], words, LinearOptions(divergence=0.3)
+        model, States(hidden, [], hidden, hidden[:0]), lambda _: [shift], words, LinearOptions(divergence=0.3)
     )
     base, steered = (model.lm_head(own).log_softmax(1) for own in (hidden, hidden + scale * shift + additions.words))
     assert (steered.exp() * (steered - base)).sum(1).mean() == pytest.approx(0.3, rel=0.1)
@@ -62,7 +62,8 @@ def test_focus_and_sharpness_add_what_the_manual_says(model, control):
         control.with_options(focus=a, sharpness=b)._intervention(model).shift(hidden, 0)
         for a, b in ((0, 0), (0.5, 0.2))
     )
-    torch.testing.assert_close(full - plain, 0.5 * (hidden - control._weights["additions.centre"]) + 0.2 * hidden)
+    gentle, beyond_usual = control._weights["additions.gentle"][0], hidden - control._weights["additions.centre"]
+    torch.testing.assert_close(full - plain, 0.5 * (1 - gentle / 2) * beyond_usual + 0.2 * (1 - gentle) * hidden)
 
 
 def test_the_models_own_text_stops_at_its_end_token(tokenizer):
@@ -117,7 +118,7 @@ def test_a_chat_is_steered_more_gently_unless_the_user_sets_the_divergence():
 def test_the_gate_closes_within_an_answer_and_opens_elsewhere():
     torch.manual_seed(0)
     elsewhere, answers = 5 + torch.randn(400, 16), 5 + torch.randn(100, 16) + 2 * torch.eye(16)[:4].sum(0)
-    gate = word_gate(States(elsewhere, [], elsewhere, elsewhere, answers))
+    gate = word_gate(States(elsewhere, [], elsewhere, answers))
     closed, opened = ((hidden @ gate[:-1] + gate[-1]).sigmoid().mean() for hidden in (answers, elsewhere))
     assert closed < 0.1 and opened > 0.9
 

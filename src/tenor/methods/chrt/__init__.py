@@ -36,7 +36,7 @@ class Chrt(RecipeMethod[ChrtOptions]):
         scales, additions = calibrate(model, states, lambda h: (tau.shift(h) for tau in fitted), words, options)
         for transformation, scale in zip(fitted, scales, strict=True):
             transformation.scale.fill_(scale)
-        guard = resolve_guard(options, list(texts), additions.gentle.bool().tolist())
+        guard = resolve_guard(options)
         weights = dict(nn.ModuleList(fitted).cpu().state_dict()) | additions.weights()
         if len(states.answers) and options.word_weight:
             weights[_GATE] = word_gate(states)

@@ -24,10 +24,8 @@ from tenor.models.head import Head
 from tenor.runtime.errors import TenorError
 
 Shifts = Callable[[Tensor], Iterable[Tensor]]
-# A gentle label keeps these shares. Its words are its texts' subject, and it costs little fluency to be won back.
-_GENTLE_WORDS, _GENTLE_FOCUS = 1 / 3, 1 / 2
-# A label is gentle if it needs this many times the scale of the label that needs least.
-_GENTLE_SCALE_RATIO = 1.75
+# What a wholly gentle label gives up. Its words are its texts' subject, and it costs little fluency to be won back.
+_WORDS_GIVEN_UP, _FOCUS_GIVEN_UP = 2 / 3, 1 / 2
 # A packed control writes fewer stray symbols, so it stays fluent under a looser guard.
 _PACKED_GUARD = 400
 _REPETITION_PENALTY = 1.2
@@ -64,7 +62,7 @@ class Additions:
     words: Tensor
     # The mean state of general text [hidden_size]. What h has beyond it is what the context calls for.
     centre: Tensor
-    # [labels]: 1 for a gentle label, and otherwise 0.
+    # [labels]: from 0, for a label that is scaled all the way to the divergence, to 1.
     gentle: Tensor
 
     def weights(self) -> dict[str, Tensor]:
@@ -72,7 +70,7 @@ class Additions:
 
     def affine(self, options: RecipeOptions) -> tuple[Tensor, list[float]]:
         """Each label's offset [labels, hidden_size], and the factor by which it adds h."""
-        focus = options.focus * torch.where(self.gentle > 0, _GENTLE_FOCUS, 1)
+        focus = options.focus * (1 - _FOCUS_GIVEN_UP * self.gentle)
         return self.words - focus[:, None] * self.centre, (focus + options.sharpness * (1 - self.gentle)).tolist()
 
     @classmethod
@@ -92,36 +90,34 @@ def calibrate(
     centre = states.general.mean(0)
     if not isinstance(kl := options.divergence, float):
         return [1.0] * len(words), Additions(words, centre, torch.zeros(len(words)))
-    labelled, general = (_Gauge(model, hidden, kl) for hidden in (states.labelled, states.general))
-    gentle = _gentle_labels(labelled.needed(labelled.effects(shifts_of(labelled.hidden))))
+    general = _Gauge(model, states.general, kl)
     # Brought near the states' own size first, or its effect could vanish in half precision.
     words = words * (0.1 * states.general.std(0, correction=0).norm() / words.norm().clamp(min=1e-12))
     of_shifts, of_words = general.effects(shifts_of(general.hidden)), general.effects(words)
     weight = options.word_weight * min(general.needed(of_words)) / min(general.needed(of_shifts))
-    needed = general.needed(of_shifts + weight * of_words)
-    scales = [min(needed) if is_gentle else scale for scale, is_gentle in zip(needed, gentle, strict=True)]
-    word_scales = weight * torch.tensor(scales) * torch.where(torch.tensor(gentle), _GENTLE_WORDS, 1)
-    return scales, Additions(word_scales[:, None] * words, centre, torch.tensor(gentle).float())
+    effects = of_shifts + weight * of_words
+    scales, gentle = balanced_scales(general.needed(effects), general.needed(-effects))
+    word_scales = weight * scales * (1 - _WORDS_GIVEN_UP * gentle)
+    return scales.tolist(), Additions(word_scales[:, None] * words, centre, gentle)
 
 
-def _gentle_labels(needed: list[float]) -> list[bool]:
-    """Whether each label is left gentle, from the scale `needed` to reach the divergence on the labelled text.
+def balanced_scales(toward: Sequence[float], away: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Each label's scale and gentleness, from the scales at which its shift, and the opposite, reach the divergence.
 
     A label that is mostly the absence of another, as nontoxic is, works by lowering tokens that were unlikely already.
     That barely moves the distribution, and scaling it until it does amplifies only the subject matter of its texts.
+    The opposite shift raises those tokens, and so shows the shift's true size.
     """
-    return [scale > _GENTLE_SCALE_RATIO * min(needed) for scale in needed]
+    scales = torch.minimum(torch.tensor(toward), torch.tensor(away))
+    # A divergence grows about as the square of the scale, so this is the share of it that is not reached.
+    return scales, 1 - (scales / torch.tensor(toward)) ** 2
 
 
-def resolve_guard(options: RecipeOptions, labels: Sequence[str], gentle: Sequence[bool]) -> GuardSetting:
+def resolve_guard(options: RecipeOptions) -> GuardSetting:
     """The guard that a `chrt` control stores, unless the user set one."""
     if "guard" in options.model_fields_set:
         return options.guard
-    guard = _PACKED_GUARD if options.packing else GUARD
-    if not any(gentle):
-        return guard
-    # A gentle label promotes no odd token, so a guard would cost it variety for nothing.
-    return {label: None if is_gentle else guard for label, is_gentle in zip(labels, gentle, strict=True)}
+    return _PACKED_GUARD if options.packing else GUARD
 
 
 class _Gauge:

@@ -28,7 +28,7 @@ MAX_BYTES_IN_MEMORY = 1 << 30
 _BACKWARD_COST = 2
 # One of the model's own samples in this many is held out for calibration.
 _HELD_OUT_ONE_IN = 3
-# Enough to tell which labels are gentle.
+# To calibrate on, where the model writes no text of its own.
 _LABELLED_TOKENS = 1024
 # An answer's states count this many times. Its first decides between answering and chatting, and counts twice that.
 _ANSWER_REPEATS = 2
@@ -40,9 +40,8 @@ class States:
 
     base: Tensor
     guiders: Sequence[Tensor]
-    # To calibrate on: a few of the base model's over its own held-out text, if there is any, and over labelled text.
+    # To calibrate on: a few of the base model's over its own held-out text, or else over labelled text.
     general: Tensor
-    labelled: Tensor
     # The base model's while it answers plain questions. A steer should leave these as they are.
     answers: Tensor
 
@@ -82,10 +81,8 @@ def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]],
             return {"states": _read(guider, sample, advance)}
 
         def of_base() -> dict[str, Tensor]:
-            few = {"labelled": sample_texts(texts, _LABELLED_TOKENS)} | ({"general": held_out} if held_out else {})
-            found = {name: _read(model, some, lambda _: None) for name, some in few.items()}
-            found = {name: states[torch.randperm(len(states))[:PLACES]] for name, states in found.items()}
-            return found | {"states": _read(model, sample, advance)}
+            general = _read(model, held_out or sample_texts(texts, _LABELLED_TOKENS), lambda _: None)
+            return {"general": general[torch.randperm(len(general))[:PLACES]], "states": _read(model, sample, advance)}
 
         guiders = [
             job.checkpoints.train(f"guider-{index}", inputs, partial(of_guider, label))["states"]
@@ -93,7 +90,7 @@ def guided_states(job: TrainingJob[Any], texts: Mapping[str, Sequence[Encoded]],
         ]
         base = job.checkpoints.train("base", [inputs, held_out], of_base)
     answers = _answer_states(job, options.plain_questions) if options.plain_questions else base["states"][:0]
-    return States(base["states"], guiders, base.get("general", base["labelled"]), base["labelled"], answers)
+    return States(base["states"], guiders, base["general"], answers)
 
 
 def _answer_states(job: TrainingJob[Any], questions: int) -> Tensor:
