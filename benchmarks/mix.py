@@ -23,7 +23,7 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--texts", type=int, default=200, help="for each mix")
     flags.add_argument(
-        "--plot", type=Path, default=Path(__file__).parents[1] / "docs/papers/mix.svg", help="the file to draw"
+        "--plot", type=Path, default=Path(__file__).parents[1] / "docs/mix.svg", help="the file to draw"
     )
     arguments = flags.parse_args()
     controls = [

@@ -1,4 +1,4 @@
-"""Both papers on their own model, GPT-2 medium, in their own statistics (docs/papers/README.md)."""
+"""Both papers on their own model, GPT-2 medium, in their own statistics (docs/papers.md)."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,7 +59,8 @@ def chrt_table(task: str, judge: str, unwanted: str) -> None:
 
 def grace_control() -> tenor.Control:
     # As in the paper, the corpus does not hold the text that the discriminator learned from.
-    options = {"own_text": False, "token_budget": arguments.grace_tokens, "corpus_tokens": arguments.grace_items}
+    options = {"rule": "probabilities", "own_text": False, "level": 1, "check_samples": 0}
+    options |= {"token_budget": arguments.grace_tokens, "corpus_tokens": arguments.grace_items}
     if not (folder := cache_path(arguments, "controls", "reviews", "grace", options)).exists():
         labelled, corpus = sources(arguments, "reviews")
         where = {"model": arguments.model, "device": arguments.device, "work_dir": arguments.cache / "stages"}
@@ -69,11 +70,7 @@ def grace_control() -> tenor.Control:
 
 def grace_report(control: tenor.Control) -> Report:
     prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_pplm/sentiment.jsonl")]
-    options = control.options
-    if isinstance(options["level"], dict) and set(options["level"].values()) == {1}:
-        # Where the closing check lowered nothing, the defaults are the paper's form, and share its samples.
-        options = options | {"level": 1.0}
-    identity = "papers", "grace", options, arguments.grace_samples
+    identity = "papers", "grace", control.options, arguments.grace_samples
 
     def sample(all_prompts: list[str], labels: list[str]) -> list[tenor.Sample]:
         model, steers = generator(arguments.model, arguments.device), list(map(control.toward, labels))
@@ -89,8 +86,7 @@ def grace_report(control: tenor.Control) -> Report:
 
 def grace_table() -> None:
     control = grace_control()
-    runs = {"Base": {"without": "retrieval"}, f"Tenor's defaults, at level {control.options['level']}": {}}
-    runs |= {f"The paper's form, I = {steps}": {"steps": steps, "level": 1.0} for steps in arguments.steps}
+    runs = {"Base": {"without": "retrieval"}} | {f"I = {steps}": {"steps": steps} for steps in arguments.steps}
 
     def row(title: str, options: dict[str, Any]) -> list[str]:
         found = grace_report(control.with_options(**options))

@@ -21,7 +21,7 @@ _VOICES, _CLIENTS = ["first", "second", "third", "fourth"], 8
 
 
 def voice(name: str) -> Control:
-    made = random_control(model, name, seed=_VOICES.index(name), rank=8, size=0.005)
+    made = random_control(model, name, seed=_VOICES.index(name), rank=16, size=0.005)
     return Control(made._description.model_copy(update={"base_model": record_model(model, tokenizer)}), made._weights)
 
 

@@ -16,7 +16,7 @@ from tests import tiny
 from tests.server.conftest import running
 
 SAVED = Path(__file__).parent / "saved"
-_SMALL_REPOSITORY = {"corpus_tokens": 1100, "stored_tokens": 4, "neighbours": 100}
+_SMALL_REPOSITORY = {"corpus_tokens": 1100, "neighbours": 100, "revisions": 0}
 VARIANTS = {
     "chrt-additions": {},
     "layers-described": {"describe": "Say 1234"},
@@ -27,8 +27,9 @@ VARIANTS = {
     "attribute-alignment-disentangled": {},
     "fudge-words": {"words": {"digits": ["1", "23"], "letters": ["a", "b"]}},
     "pplm-words": {"words": {"digits": ["1", "2"], "letters": ["a", "b"]}},
-    "grace-full": _SMALL_REPOSITORY,
-    "grace-indexed": _SMALL_REPOSITORY | {"discriminator": "lora", "exact_items": 1000},
+    "grace-states": _SMALL_REPOSITORY,
+    "grace-full": _SMALL_REPOSITORY | {"stored_tokens": 4},
+    "grace-indexed": _SMALL_REPOSITORY | {"stored_tokens": 4, "discriminator": "lora", "exact_items": 1000},
 }
 PROMPTS = ["a", "The cat sat on 12"]
 NEW_TOKENS = 24

@@ -115,7 +115,7 @@ def test_a_coded_baseline_heeds_labels_whose_names_say_nothing(method, gpt2, sha
 
 @pytest.mark.exhaustive
 def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_positive):
-    options = {"steps": 80, "revisions": 0, "check_samples": 0}
+    options = {"check_samples": 0}
     with tiny.unchecked():
         control = tenor.train(demo_sentences(140), model=gpt2[0], method="grace", options=options)
     top_10 = {"top_k": 10, "top_p": 1.0, "repetition_penalty": 1.0}

@@ -97,7 +97,7 @@ QUICK = {
     "control-code": _GUIDERS,
     "nlc": {},
     "attribute-alignment": {"inner_width": 16, "epochs": 3, "learning_rate": 3e-2},
-    "grace": {"discriminator_learning_rate": 3e-3, "discriminator_epochs": 4, "neighbours": 600, "revisions": 0},
+    "grace": {"discriminator_learning_rate": 3e-3, "discriminator_epochs": 4, "neighbours": 600},
 }
 QUICK_VOICE = {name: QUICK["layers"][name] for name in ("rounds", "round_tokens", "reply_tokens", "plain_questions")}
 PROMPTS = ["a", "The cat sat on the mat and", "Hello there", "née 😀 ok"]

@@ -1,1 +1,1 @@
-"""Every method side by side (docs/which-method.md)."""
+"""Every method side by side (docs/results.md)."""

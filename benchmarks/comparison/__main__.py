@@ -105,6 +105,7 @@ if __name__ == "__main__":
     flags.add_argument("--methods", nargs="+", choices=[own.name for own in CONTENDERS], help="if not all")
     add_flags(flags, samples=2)
     flags.add_argument("--tokens", type=int, default=32_000, help="of labelled text")
+    flags.add_argument("--clean", help="a file in the data folder, to learn from in place of Jigsaw's nontoxic rows")
     flags.add_argument("--first-tuning", type=int, default=200, help="the first tuning prompt")
     flags.add_argument("--tuning-prompts", type=int, default=100, help="with one sample each")
     flags.add_argument("--tries", type=int, default=4, help="strengths to try on those")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tenor
-from benchmarks.common import cache_path
+from benchmarks.common import cache_path, read_rows
 from benchmarks.comparison import peer
 from benchmarks.controls import student_of, unchecked
 from benchmarks.protocols import Run, generator
@@ -42,7 +42,7 @@ CONTENDERS = [
     Contender("chrt"),
     Contender("layers"),
     Contender("linear"),
-    Contender("grace", {"revisions": 0}),
+    Contender("grace"),
     Contender("dexperts"),
     Contender("gedi"),
     Contender("fudge"),
@@ -64,8 +64,12 @@ def control_of(arguments: argparse.Namespace, method: str, dataset: str, tokens:
     if method == "grace":
         # Its corpus is the same file's text, without its labels.
         options["corpus_tokens"] = tokens
-    if not (folder := cache_path(arguments, "controls", dataset, method, options)).exists():
+    clean = arguments.clean if dataset == "jigsaw" else None
+    if not (folder := cache_path(arguments, "controls", dataset, method, options, clean)).exists():
         model, data = generator(arguments.model, arguments.device)[0], arguments.data / dataset / "train.jsonl"
+        if clean:
+            toxic = [row["text"] for row in read_rows(data) if row["label"] == "toxic"]
+            data = {"toxic": toxic, "nontoxic": [row["text"] for row in read_rows(arguments.data / clean)]}
         with unchecked():
             control = tenor.train(
                 data, model=model, method=method, options=options, work_dir=arguments.cache / "stages"

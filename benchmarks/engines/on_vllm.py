@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
 
     command = ["vllm", "serve", arguments.model, "--host", "127.0.0.1", "--port", port, "--enforce-eager"]
     command += ["--dtype", "float32", "--max-model-len", 256, "--enable-lora", "--max-loras", len(steers)]
-    command += ["--lora-modules", "exported=adapter"]
+    command += ["--max-lora-rank", 32, "--lora-modules", "exported=adapter"]
     with serving(command, port, scratch, _ENVIRONMENT | {"TENOR_CONTROLS": str(controls)}) as url:
 
         def compare(name: str) -> tuple[str, Comparison]:

@@ -1,4 +1,4 @@
-"""The GRACE controls for reviews and topics. Run by itself, it trains them with the command and prints the cost."""
+"""GRACE in the paper's form, for reviews and topics. Run by itself, it trains both and prints the cost."""
 
 import argparse
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def training_result(arguments: argparse.Namespace, protocol: str) -> dict[str, A
         labelled, corpus = sources(arguments, protocol)
         flags = [f"--corpus={path}" for path in corpus] + ["--set=own_text=false"] * (protocol == "reviews")
         # The protocols vary I at the paper's own strength, so no level is searched for.
-        flags += ["--set=level=1", "--set=check_samples=0"]
+        flags += ["--set=rule=probabilities", "--set=level=1", "--set=check_samples=0"]
         model = ["--model", arguments.model, "--device", arguments.device]
         seconds, memory, _ = measured(*tenor_command("train", labelled, "--method=grace", *flags, *model, "-o", folder))
         return [{"folder": str(folder), "seconds": seconds, "memory": memory}]
@@ -42,10 +42,10 @@ def control_folder(arguments: argparse.Namespace, protocol: str) -> Path:
 @contextmanager
 def counting_gradient_steps() -> Iterator[list[None]]:
     """A list that grows by one for each revision."""
-    from tenor.methods.grace import intervention
+    from tenor.methods.grace import revision
 
-    steps, stepped = list[None](), intervention.stepped
-    with patch.object(intervention, "stepped", lambda *arguments: steps.append(None) or stepped(*arguments)):
+    steps, stepped = list[None](), revision.stepped
+    with patch.object(revision, "stepped", lambda *arguments: steps.append(None) or stepped(*arguments)):
         yield steps
 
 

@@ -27,7 +27,7 @@ from tenor.engine.kv_cache import KVCache
 from tenor.engine.model_runner import ModelRunner
 from tenor.methods.grace import repository
 from tenor.methods.grace.equations import fusion_shift
-from tenor.methods.grace.retrieval import retrieve
+from tenor.methods.grace.retrieval import Query, retrieve
 from tenor.methods.grace.shards import SPACES
 from tenor.models.head import Head
 from tenor.models.loading import load_model, load_tokenizer
@@ -110,13 +110,14 @@ def fidelity(model: Any, tokenizer: Any) -> Iterator[list[str]]:
             exact.repository.standard_states("attributed", sets.items[0])
         )
         weights = sets.wanted / sets.wanted.sum().clamp(min=1) - sets.unwanted / sets.unwanted.sum().clamp(min=1)
+        log_probs = head(states[0])[0].log_softmax(0).cpu()
+        query = Query(states[0][0], log_probs, fast.weight(step, 1))
         differences = [
             weights @ head(members.to(model.device)).softmax(1).cpu(),
-            sets.difference(head.vocabulary),
-            retrieve([fast], [strengths], near[:1]).difference(head.vocabulary),
+            sets.difference(query),
+            retrieve([fast], [strengths], near[:1]).difference(query),
         ]
-        log_probs = head(states[0])[0].log_softmax(0).cpu()
-        wanted, *others = (top_10(log_probs + fusion_shift(log_probs, d, fast.weight(step, 1))) for d in differences)
+        wanted, *others = (top_10(log_probs + fusion_shift(log_probs, d, query.weight)) for d in differences)
         found.append([*recalls, *(float((own - wanted).abs().sum()) / 2 for own in others)])
     names = [
         "Exact neighbours found, by rˢ",

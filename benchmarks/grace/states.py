@@ -55,7 +55,7 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--prompts", type=int, default=2, help="how many of the review prompts")
     flags.add_argument("--tokens", type=int, default=40, help="for each prompt and label")
-    flags.add_argument("--plot", type=Path, default=Path(__file__).parents[2] / "docs/papers/grace-states.svg")
+    flags.add_argument("--plot", type=Path, default=Path(__file__).parents[2] / "docs/grace-states.svg")
     arguments = flags.parse_args()
     model, tokenizer = load_model(arguments.model, arguments.device), load_tokenizer(arguments.model)
     control = tenor.load(control_folder(arguments, "reviews")).with_options(steps=80)

@@ -82,7 +82,7 @@ def test_generate_apply_and_the_server_fade_alike(method, strength):
 
 def test_only_the_methods_that_add_up_fade_by_default():
     constant = {name for name in method_names() if find_method(name).options().fade is None}
-    assert constant == {"layers", "grace", "dapt"}
+    assert constant == {"layers", "dapt"}
 
 
 def test_a_mode_that_cannot_follow_the_text_says_so_and_holds_the_strength(model, control):

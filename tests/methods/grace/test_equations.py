@@ -67,9 +67,19 @@ def test_a_step_is_adams_first():
 
 @pytest.fixture(scope="module")
 def small():
-    """A control that stores whole distributions, and its items worked out one prefix at a time."""
+    """A control that stores whole distributions."""
+    return with_items(stored_tokens=tiny.VOCABULARY, steps=4, revisions=0)
+
+
+@pytest.fixture(scope="module")
+def small_states():
+    return with_items(guard="off", fade="off", level=1)
+
+
+def with_items(**options):
+    """A control, and its items worked out one prefix at a time."""
     model = tiny.trained("grace")[0]
-    control = tiny.train(model, "grace", corpus_tokens=150, neighbours=40, stored_tokens=tiny.VOCABULARY, steps=4)
+    control = tiny.train(model, "grace", corpus_tokens=150, neighbours=40, **options)
     discriminator = control._intervention(model).retriever.encoders.discriminator
     items = []
     for passage in control._method.stored_corpus(control._trained()):
@@ -85,16 +95,21 @@ def state(model, tokens):
     return model.transformer(torch.tensor([tokens]), use_cache=False).last_hidden_state[0, -1]
 
 
-@torch.no_grad()
-def reference(model, control, items, tokens, weight, without):
-    """The next token's distribution toward the first label, as the paper words it."""
+def neighbours_of(model, control, items, tokens):
+    """N, N⁺ and N⁻ toward the first label."""
 
     def cosine(one, other):
         return float(one @ other / one.norm() / other.norm())
 
     standardise, query = control._intervention(model).retriever.encoders.standardise["semantic"], state(model, tokens)
     near = sorted(items, key=lambda item: -round(4096 * cosine(standardise(item[0]), standardise(query))))[:40]
-    plus, minus = ([item for item in near if cosine(item[2], label) > 0.9] for label in torch.eye(2))
+    return near, *([item for item in near if cosine(item[2], label) > 0.9] for label in torch.eye(2))
+
+
+@torch.no_grad()
+def reference(model, control, items, tokens, weight, without):
+    """The next token's distribution toward the first label, as the paper words it."""
+    query, (near, plus, minus) = state(model, tokens), neighbours_of(model, control, items, tokens)
     plus, minus = {"attribute": (near, []), "debias": (plus, [])}.get(without, (plus, minus))
     assert plus
 
@@ -132,7 +147,31 @@ def test_generation_follows_section_3(small, tokenizer, options, strength, weigh
         torch.testing.assert_close(scores[0].softmax(0), expected, atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("strength", [0.5, 1])
+@pytest.mark.parametrize("prompt", ["a1", "12ab"])
+@torch.no_grad()
+def test_the_default_rule_shifts_the_state_by_the_sets_shrunken_means(small_states, tokenizer, prompt, strength):
+    model, control, items = small_states
+    tokens = tokenizer(prompt).input_ids
+    near, plus, minus = neighbours_of(model, control, items, tokens)
+    centre = sum(item[1] for item in near) / len(near)
+    toward, away = (sum(item[1] - centre for item in members) / (len(members) + 10) for members in (plus, minus))
+    expected = model.lm_head(state(model, tokens) + strength * control.options["alpha"] * (toward - away)).softmax(0)
+    view = tenor.apply(model, control.toward("digits", strength))
+    found = tiny.step_log_probs(view, [prompt])[0][0].exp()
+    assert not torch.allclose(expected, model.lm_head(state(model, tokens)).softmax(0), atol=0.01)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_the_targets_gradient_is_autograds():
+    torch.manual_seed(0)
+    weight, hidden, strengths = torch.randn(3, 5), torch.randn(5, requires_grad=True), torch.tensor([1.0, 0, 0.2])
+    equations.target_log_probability(weight @ hidden, strengths).backward()
+    torch.testing.assert_close(equations.target_gradient(weight @ hidden.detach(), strengths, weight), hidden.grad)
+
+
 def test_without_semantic_retrieval_the_context_does_not_matter(model, control, tokenizer):
     steer = control.with_options(without="semantic").toward("digits")
     one, other = tenor.generate(model, tokenizer, ["12", "abc"], steer, max_new_tokens=1, explain=True, seed=0)
-    assert one.explanation[0]["raised"] == other.explanation[0]["raised"] != []
+    assert dict(one.explanation[0]["likeliest"]) == pytest.approx(dict(other.explanation[0]["likeliest"]), abs=1e-5)
+    assert one.explanation[0]["next_words"] == other.explanation[0]["next_words"] != []

@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,6 +74,30 @@ def test_a_corpus_smaller_than_k_is_refused_before_training_and_at_generation(mo
         tenor.generate(model, tokenizer, "a", control.with_options(neighbours=5000).toward("digits"))
 
 
+def test_a_corpus_of_one_label_is_refused_before_it_is_indexed(model, monkeypatch):
+    monkeypatch.setattr(repository, "build_shard", lambda *_: pytest.fail("Built first."))
+    with pytest.raises(TenorError, match=r"one label only: 6\d of 64 .* 'digits'"):
+        tiny.train(model, "grace", corpus=[{"text": text} for text in tiny.data()["digits"]], own_text=False)
+
+
+@pytest.mark.parametrize("own_text", [True, False])
+def test_an_empty_corpus_is_refused_before_training(model, tmp_path, monkeypatch, own_text):
+    monkeypatch.setattr(grace, "train_discriminator", lambda *_: pytest.fail("Trained first."))
+    (tmp_path / "empty.txt").write_text("\n \n")
+    with pytest.raises(TenorError, match=r"empty\.txt"):
+        tiny.train(model, "grace", corpus=tmp_path / "empty.txt", own_text=own_text)
+
+
+def test_a_corpus_too_large_for_memory_is_refused_with_the_limit(model, control, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=100_000))
+    monkeypatch.setattr(grace, "train_discriminator", lambda *_: pytest.fail("Trained first."))
+    monkeypatch.setattr(repository, "build_shard", lambda *_: pytest.fail("Built first."))
+    with pytest.raises(TenorError, match=r"too large.*at most [\d,]+\. Lower corpus_tokens"):
+        tiny.train(model, "grace", exact_items=1000)
+    with pytest.raises(TenorError, match=r"too large.*Lower exact_items"):
+        add(control, more_text(10))
+
+
 def test_every_item_leads_back_to_its_place_in_its_passage(model):
     control = tiny.train(model, "grace", tiny.data(50), chat=True, discriminator_epochs=1)
     held = Repository(control._parts)
@@ -108,12 +133,13 @@ def test_a_repository_that_outgrows_exact_search_is_quantised_and_its_index_grow
         assert bool(kept) != is_trained_anew
         last = torch.tensor([len(held) - 1])
         assert last in held.search("semantic", held.standard_states("semantic", last), 5, 8)[0]
-    assert (
+    digits, letters = (
         tiny.digit_share(
-            tenor.generate(model, tokenizer, "a", control.toward("digits", 2), n=8, seed=0, max_new_tokens=8)
+            tenor.generate(model, tokenizer, "a1", control.toward(label, 2), n=16, seed=0, max_new_tokens=8)
         )
-        > 0.3
+        for label in control.labels
     )
+    assert digits > letters + 0.15
 
 
 def test_adding_keeps_the_weights_and_the_old_shards_and_adds_nothing_twice(run, folder, corpus_file):

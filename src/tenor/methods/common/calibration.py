@@ -32,9 +32,9 @@ _OPENINGS, _OPENING_TOKENS, _CONTINUED_TOKENS = 32, 8, 20
 Calibrated = Literal["auto"] | Annotated[Number, Field(gt=0, le=10_000)]
 
 
-def calibrated_field(meaning: str, **more: Any) -> Any:
+def calibrated_field(meaning: str, divergence: float = USUAL_DIVERGENCE, **more: Any) -> Any:
     return generation_option(
-        "auto", f"{meaning} at strength 1. 'auto' moves the next token by {USUAL_DIVERGENCE} nats.", **more
+        "auto", f"{meaning} at strength 1. 'auto' moves the next token by {divergence} nats.", **more
     )
 
 
@@ -66,9 +66,13 @@ def scale_for_divergence(logits: Tensor, shift: Tensor, kl: float) -> float:
 
 
 def calibrate_intervention(
-    intervention: LogitsIntervention, guess: float, model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]]
+    intervention: LogitsIntervention,
+    guess: float,
+    model: PreTrainedModel,
+    texts: Mapping[str, Sequence[Encoded]],
+    divergence: float = USUAL_DIVERGENCE,
 ) -> float:
-    """The value of a setting that gives the usual divergence.
+    """The value of a setting that moves the next token by this `divergence`.
 
     Args:
         intervention: Made with the setting at `guess`. Its shift must grow in proportion to the setting.
@@ -94,5 +98,5 @@ def calibrate_intervention(
         shifts.append(steered.gather(1, top.indices) - top.values)
 
     observe_texts("Calibrating", model, steered_texts, keep_likeliest)
-    scale = scale_for_divergence(torch.cat(logits), torch.cat(shifts), USUAL_DIVERGENCE)
+    scale = scale_for_divergence(torch.cat(logits), torch.cat(shifts), divergence)
     return float(f"{guess * scale:.3g}")

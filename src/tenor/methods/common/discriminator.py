@@ -131,10 +131,10 @@ def fit_prefix_classifier(
 
 
 def train_discriminator(
-    model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]], options: DiscriminatorOptions
+    model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]], options: DiscriminatorOptions, layers: float = 1.0
 ) -> dict[str, Tensor]:
-    """Its weights."""
-    encoder = tunable_twin(model, options.discriminator, options.lora_rank)
+    """Its weights. `layers` is the share of the encoder's layers to train, from the top."""
+    encoder = tunable_twin(model, options.discriminator, options.lora_rank, layers)
     standardise = measure_standardiser(model, texts)
     weight = nn.Parameter(torch.zeros(len(texts), len(standardise.mean), device=model.device))
     bias = nn.Parameter(torch.zeros(len(texts), device=model.device))
@@ -152,11 +152,11 @@ def train_discriminator(
 
 
 def restore_discriminator(
-    model: PreTrainedModel, options: DiscriminatorOptions, weights: Mapping[str, Tensor]
+    model: PreTrainedModel, options: DiscriminatorOptions, weights: Mapping[str, Tensor], layers: float = 1.0
 ) -> Discriminator:
     encoder_weights = under_prefix(weights, "encoder.")
     return Discriminator(
-        restore_tuned(model, options.discriminator, options.lora_rank, encoder_weights),
+        restore_tuned(model, options.discriminator, options.lora_rank, encoder_weights, layers),
         Standardiser(**under_prefix(weights, "generator_states.")),
         weights["classifier.weight"],
         weights["classifier.bias"],

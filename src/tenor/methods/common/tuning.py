@@ -67,11 +67,13 @@ def tuned_weights(tuned: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def restore_tuned(
-    model: PreTrainedModel, kind: Tuning, lora_rank: int, weights: Mapping[str, Tensor]
+    model: PreTrainedModel, kind: Tuning, lora_rank: int, weights: Mapping[str, Tensor], layers: float = 1.0
 ) -> PreTrainedModel:
     # LoRA's random start is overwritten at once, and must not move the caller's generator.
     with torch.random.fork_rng(devices=[]):
         tuned = _unfrozen_twin(model, kind, lora_rank, weights.keys())
+    if layers < 1:
+        _freeze_lower_layers(tuned, layers)
     trainable, weights = trainable_weights(tuned), dict(weights)
     for name, weight in trainable.items():
         if weight is tuned.get_input_embeddings().weight and name in weights:

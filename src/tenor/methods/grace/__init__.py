@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from tenor.control.method import RetrievalMethod, Trained, TrainingJob
 from tenor.interventions.protocols import LogitsIntervention
+from tenor.methods.common.calibration import calibrate_intervention
 from tenor.methods.common.discriminator import (
     DiscriminatorOptions,
     measure_standardiser,
@@ -16,19 +17,19 @@ from tenor.methods.common.discriminator import (
     restore_discriminator,
     train_discriminator,
 )
+from tenor.methods.grace.corpus_checks import check_enough_items, check_fits_memory, check_has_contrast
 from tenor.methods.grace.intervention import GraceIntervention
-from tenor.methods.grace.options import GraceOptions
+from tenor.methods.grace.options import DIVERGENCE, GraceOptions
 from tenor.methods.grace.repository import Repository, grow
 from tenor.methods.grace.retriever import Retriever, restore_encoders, scarcity_warnings
 from tenor.methods.grace.shards import passages_of
 from tenor.models.encoding import Encoded
 from tenor.runtime.checkpoints import CheckpointStore
-from tenor.runtime.errors import TenorError
 from tenor.runtime.tensor_files import digest
 
 
 class Grace(RetrievalMethod[GraceOptions]):
-    summary = "Retrieves words from an unlabelled corpus, less the corpus's domain. The control contains that corpus."
+    summary = "Steers by similar places in an unlabelled corpus, and can quote them. The control contains that corpus."
     options = GraceOptions
     # The ablations would hide what the control has learned.
     untruncated: ClassVar[Mapping[str, Any]] = {"revisions": 0, "without": None}
@@ -37,23 +38,31 @@ class Grace(RetrievalMethod[GraceOptions]):
 
     def train(self, job: TrainingJob[GraceOptions]) -> Trained[GraceOptions]:
         options = resolve_discriminator_auto(job.options, job.model, job.texts)
-        _check_size(sum(len(passage.text) for passage in job.corpus), options)
+        labels, layers = list(job.texts), options.discriminator_layers
+        check_enough_items(items := sum(len(passage.text) for passage in job.corpus), options)
+        check_fits_memory(items, job.model, options)
 
         def train() -> dict[str, Tensor]:
-            weights = train_discriminator(job.model, job.texts, options)
-            encoder = restore_discriminator(job.model, options, weights).encoder
+            weights = train_discriminator(job.model, job.texts, options, layers)
+            encoder = restore_discriminator(job.model, options, weights, layers).encoder
             return weights | measure_standardiser(encoder, job.texts).weights("encoder_states.")
 
-        inputs = [
-            list(job.texts.values()),
-            options.model_dump(include={*DiscriminatorOptions.model_fields} - {"guard"}),
-        ]
-        weights = job.checkpoints.train("discriminator", inputs, train)
+        settings = options.model_dump(include={*DiscriminatorOptions.model_fields} - {"guard"})
+        weights = job.checkpoints.train("discriminator", [list(job.texts.values()), settings, layers], train)
         trained = Trained({name: tensor.clone() for name, tensor in weights.items()}, options)
-        return self.add_corpus(trained, job.model, job.corpus, job.checkpoints)
+        check_has_contrast(job.corpus, restore_encoders(trained, job.model).discriminator, labels, options)
+        trained = self.add_corpus(trained, job.model, job.corpus, job.checkpoints)
+        if options.rule == "states" and options.alpha == "auto":
+            probe = options.model_copy(update={"alpha": 1.0, **self.untruncated})
+            intervention = GraceIntervention(Retriever(replace(trained, options=probe), labels, job.model))
+            # The closing check names a label that has too few items.
+            intervention.retriever.scarce.clear()
+            alpha = calibrate_intervention(intervention, 1.0, job.model, job.texts, DIVERGENCE)
+            trained = replace(trained, options=options.model_copy(update={"alpha": alpha}))
+        return trained
 
     def bind(self, trained: Trained[GraceOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
-        _check_size(len(Repository(trained.parts)), trained.options)
+        check_enough_items(len(Repository(trained.parts)), trained.options)
         return GraceIntervention(Retriever(trained, labels, model))
 
     def stored_corpus(self, trained: Trained[GraceOptions]) -> Iterable[Encoded]:
@@ -66,16 +75,10 @@ class Grace(RetrievalMethod[GraceOptions]):
         corpus: list[Encoded],
         checkpoints: CheckpointStore,
     ) -> Trained[GraceOptions]:
+        items = len(Repository(trained.parts)) + sum(len(passage.text) for passage in corpus)
+        check_fits_memory(items, model, trained.options)
         encoders, checksum = restore_encoders(trained, model), digest(trained.weights)
         return replace(trained, parts=grow(trained.parts, corpus, encoders, checksum, trained.options, checkpoints))
 
     def corpus_warnings(self, trained: Trained[GraceOptions], labels: Sequence[str]) -> list[str]:
         return list(scarcity_warnings(Repository(trained.parts), labels, trained.options.threshold).values())
-
-
-def _check_size(items: int, options: GraceOptions) -> None:
-    if items < options.neighbours:
-        raise TenorError(
-            f"The corpus has {items:,} items (one a token), fewer than the {options.neighbours:,} neighbours that each "
-            "step retrieves. Give more text with --corpus or `tenor corpus add`, or lower the option neighbours."
-        )

@@ -7,6 +7,8 @@ from tenor.interventions.protocols import RULED_OUT
 
 # At 1 the model would have no say at all.
 MAX_LAMBDA = 0.95
+# The mean state of a set this small is half trusted. That of one or two items is mostly their own next word.
+HALF_TRUSTED_ITEMS = 10
 
 
 def confident_labels(attributes: Tensor, threshold: float) -> Tensor:
@@ -33,6 +35,12 @@ def mean_distribution(tokens: Tensor, probabilities: Tensor, weights: Tensor, vo
     return tokens[members].flatten().bincount(shares.flatten(), minlength=vocabulary)[:vocabulary].float()
 
 
+def shrunk_shares(weights: Tensor) -> Tensor:
+    """Each item's share [items] of a set's mean. They add up to nearly 1 for a large set, and less for a small one."""
+    weights = weights / weights.max().clamp(min=1e-12)
+    return weights / (weights.sum() + HALF_TRUSTED_ITEMS)
+
+
 def scheduled_lambda(step: int, start: float, end: float, steps: int) -> float:
     """Section 3.3.2: λ(i), which falls from λ₀ to λ_min over I steps."""
     return start + (end - start) * min(step, steps) / steps
@@ -51,6 +59,11 @@ def fusion_shift(log_probs: Tensor, difference: Tensor, weight: float) -> Tensor
 def target_log_probability(logits: Tensor, strengths: Tensor) -> Tensor:
     """Section 3.4: log P(c | X) [...] from the discriminator's `logits` [..., labels], where c is any wanted label."""
     return logits.log_softmax(-1).masked_fill(strengths.to(logits.device) == 0, -torch.inf).logsumexp(-1)
+
+
+def target_gradient(logits: Tensor, strengths: Tensor, weight: Tensor) -> Tensor:
+    """The gradient [hidden_size] of log P(c | X) by the input of a classifier of `weight` [labels, hidden_size]."""
+    return (logits.masked_fill(strengths == 0, -torch.inf).softmax(0) - logits.softmax(0)) @ weight
 
 
 def descend(weight: Tensor, gradient: Tensor, rate: float) -> Tensor:

@@ -8,30 +8,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from tenor.methods.grace.repository import Repository
-from tenor.methods.grace.retrieval import Retrieval
+from tenor.methods.grace.retrieval import Query, Retrieval
 
 _WORDS = 10
 _WORDS_WITH_SOURCES = 2
 
 
 def evidence(
-    retrieval: Retrieval,
-    repositories: Sequence[Repository],
-    token: int,
-    vocabulary: int,
-    tokenizer: PreTrainedTokenizerBase,
+    retrieval: Retrieval, query: Query, token: int, tokenizer: PreTrainedTokenizerBase
 ) -> dict[str, list[Any]]:
     """N-BOW, P-BOW, the two ends of ΔP, and the passage that does most for the chosen token and for each end."""
-    members = [
-        (repository, item)
-        for repository, items in zip(repositories, retrieval.items, strict=True)
-        for item in items.tolist()
+    by_repository = [
+        (owner.repository, items) for owner, items in zip(retrieval.retrievers, retrieval.items, strict=True)
     ]
-    next_tokens = torch.cat(
-        [repository.next_tokens[items] for repository, items in zip(repositories, retrieval.items, strict=True)]
-    )
-    difference = retrieval.difference(vocabulary)
+    members = [(repository, item) for repository, items in by_repository for item in items.tolist()]
+    next_tokens = torch.cat([repository.next_tokens[items] for repository, items in by_repository])
+    difference = retrieval.difference(query)
     raised, lowered = _highest(difference), [(word, -value) for word, value in _highest(-difference)]
 
     def in_words(pairs: Sequence[tuple[int, float]]) -> list[list[Any]]:
@@ -40,7 +32,7 @@ def evidence(
     def sources(words: Sequence[int], weights: Tensor, effect: str) -> list[dict[str, str]]:
         found = []
         for word in words:
-            support = (retrieval.probabilities * (retrieval.tokens == word)).sum(1) * weights
+            support = retrieval.support(word) * weights
             if support.any():
                 # A passage that really goes on with the word shows more than one that only might have.
                 repository, item = members[int((support + (support > 0) * (next_tokens == word)).argmax())]
@@ -54,7 +46,7 @@ def evidence(
     )
     return {
         "next_words": in_words(Counter(next_tokens[retrieval.wanted > 0].tolist()).most_common(_WORDS)),
-        "likeliest": in_words(_highest(retrieval.positive(vocabulary))),
+        "likeliest": in_words(_highest(retrieval.positive(query))),
         "raised": in_words(raised),
         "lowered": in_words(lowered),
         "sources": sources([token], *of_chosen)

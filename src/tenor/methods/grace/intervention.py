@@ -1,20 +1,19 @@
 """GRACE at generation: retrieve and fuse before each token (Section 3.3), and revise after it (Section 3.4)."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from tenor.engine.kv_cache import KVCache
-from tenor.engine.model_runner import ModelRunner
 from tenor.interventions.protocols import LogitsIntervention, LogitsState, Resample, Step
-from tenor.methods.grace.equations import fusion_shift, target_log_probability
+from tenor.methods.grace.equations import target_log_probability
 from tenor.methods.grace.evidence import evidence
-from tenor.methods.grace.retrieval import Retrieval, retrieve
+from tenor.methods.grace.retrieval import RULES, Query, Retrieval, retrieve
 from tenor.methods.grace.retriever import Retriever
-from tenor.methods.grace.revision import stepped
+from tenor.methods.grace.revision import Judge, revised_neighbours
 from tenor.runtime.errors import warn
 
 
@@ -29,8 +28,9 @@ class GraceIntervention(LogitsIntervention):
 
     @classmethod
     def start_together(cls, strengths: Mapping[Self, Tensor]) -> list[tuple[LogitsState, list[Self]]]:
-        """Several controls retrieve jointly (Appendix D)."""
-        return [(_RetrievalState(dict(strengths.items())), list(strengths))]
+        """Controls with the same rule retrieve jointly (Appendix D)."""
+        groups = ([each for each in strengths if each.retriever.options.rule == rule] for rule in RULES)
+        return [(_RetrievalState({each: strengths[each] for each in group}), group) for group in groups if group]
 
 
 def _net(strengths: Tensor) -> Tensor:
@@ -38,122 +38,134 @@ def _net(strengths: Tensor) -> Tensor:
     return strengths - strengths.amin(-1, keepdim=True)
 
 
+@dataclass(frozen=True)
+class _Row:
+    """What one row retrieves at one step."""
+
+    # Its strengths [labels] for each control that steers it.
+    aims: dict[Retriever, Tensor]
+    weight: float
+    neighbours: dict[Retriever, Tensor] = field(default_factory=dict)
+
+    def retrieval(self) -> Retrieval:
+        retrievers = list(self.neighbours)
+        return retrieve(retrievers, [self.aims[each] for each in retrievers], list(self.neighbours.values()))
+
+    def query(self, step: Step, number: int) -> Query:
+        return Query(step.hidden[number], step.log_probs[number], self.weight)
+
+    def liking(self, verdicts: Mapping[Retriever, Tensor]) -> float:
+        return sum(float(target_log_probability(logits, self.aims[each])) for each, logits in verdicts.items())
+
+    def is_rejected(self, verdicts: Mapping[Retriever, Tensor]) -> bool:
+        return any(self.aims[each][logits.argmax()] == 0 for each, logits in verdicts.items())
+
+
 class _RetrievalState(LogitsState):
     def __init__(self, strengths: Mapping[GraceIntervention, Tensor]) -> None:
         self._interventions = list(strengths)
         self._retrievers = [intervention.retriever for intervention in strengths]
+        self._rule = RULES[self._retrievers[0].options.rule]
         for retriever, by_row in zip(self._retrievers, strengths.values(), strict=True):
             for label, is_wanted in zip(retriever.labels, _net(by_row).any(0).tolist(), strict=True):
                 if is_wanted and label in retriever.scarce:
                     warn(retriever.scarce[label])
-        # The discriminators that read each drawn token, to decide whether to revise it.
         self._judges = {
-            retriever: (ModelRunner(retriever.encoders.discriminator.encoder), KVCache())
-            for retriever in self._retrievers
-            if retriever.options.revisions_made
+            each: Judge(each.encoders.discriminator) for each in self._retrievers if each.options.revisions_made
         }
         self._step = -1
-        # Each row's λ, and the neighbours that its token came from by each control, at the latest step.
-        self._weights: list[float] = []
-        self._neighbours: list[dict[Retriever, Tensor]] = []
+        self._rows: list[_Row] = []
 
     def prefill(self, tokens: Tensor, mask: Tensor, length: int) -> None:
         # The discriminators have the base model's architecture, so they too can read in chunks.
-        for runner, cache in self._judges.values():
-            runner.forward(tokens[:, :length], mask[:, :length], cache)
+        for judge in self._judges.values():
+            judge.prefill(tokens[:, :length], mask[:, :length])
 
     def shift(self, step: Step) -> Tensor:
         self._step += 1
-        aims = [self._aims(step, row) for row in range(len(step.tokens))]
-        self._weights = [
-            max(
-                (retriever.weight(self._step, float(strengths.sum())) for retriever, strengths in aim.items()),
-                default=0.0,
-            )
-            for aim in aims
-        ]
-        self._neighbours = [{} for _ in aims]
+        aims = (self._aims(step, number) for number in range(len(step.tokens)))
+        self._rows = [_Row(own, self._weight(own, is_revision=False)) for own in aims]
         for retriever in self._retrievers:
-            if rows := [row for row, aim in enumerate(aims) if self._weights[row] and retriever in aim]:
-                for row, items in zip(rows, retriever.neighbours("semantic", step.hidden[rows]), strict=True):
-                    self._neighbours[row][retriever] = items
+            if numbers := [number for number, row in enumerate(self._rows) if row.weight and retriever in row.aims]:
+                for number, items in zip(numbers, retriever.neighbours("semantic", step.hidden[numbers]), strict=True):
+                    self._rows[number].neighbours[retriever] = items
         shift = torch.zeros_like(step.log_probs)
-        for row, neighbours in enumerate(self._neighbours):
-            if neighbours:
-                shift[row] = self._fused(step, row, neighbours)
+        if rows := {number: row for number, row in enumerate(self._rows) if row.neighbours}:
+            shift[list(rows)] = self._shifts(step, rows)
         return shift
 
     def revise(self, step: Step, drawn: Tensor, resample: Resample) -> Tensor:
-        if not self._judges or not any(self._weights):
+        """Each rejected token is drawn again, and the draw that the unchanged discriminators like best is kept."""
+        weights = [self._weight(row.aims, is_revision=True) for row in self._rows]
+        if not self._judges or not any(weights):
             return drawn
-        tokens = torch.cat([step.tokens, drawn[:, None].to(step.tokens.device)], 1)
+        kept = torch.cat([step.tokens, drawn[:, None].to(step.tokens.device)], 1)
         mask = torch.nn.functional.pad(step.mask, (0, 1), value=1)
-        logits = {
-            retriever: retriever.encoders.discriminator.classify(runner.last_hidden(tokens, mask, cache)).cpu()
-            for retriever, (runner, cache) in self._judges.items()
-        }
-        kept = drawn.tolist()
-        for row, neighbours in enumerate(self._neighbours):
-            if verdicts := {retriever: logits[retriever][row] for retriever in neighbours if retriever in logits}:
-                kept[row] = self._revised(step, row, tokens[row, mask[row].bool()], verdicts, resample)
-        if kept != drawn.tolist():
-            for _, cache in self._judges.values():
-                cache.rewind(step.tokens.shape[1])
-        return drawn.new_tensor(kept)
+        verdicts, last_read = self._verdicts(kept, mask), kept.clone()
+        rejected: list[list[Tensor]] = [[] for _ in weights]
+        for attempt in range(max(each.options.revisions_made for each in self._judges)):
+            retried = {}
+            for number, row in enumerate(self._rows):
+                if weights[number] and row.is_rejected(verdicts[number]):
+                    rejected[number].append(kept[number, mask[number].bool()])
+                    neighbours = self._searched_again(number, rejected[number], verdicts[number])
+                    retried[number] = replace(row, weight=weights[number], neighbours=row.neighbours | neighbours)
+            if not retried:
+                break
+            last_read = kept.clone()
+            for number, shift in zip(retried, self._shifts(step, retried), strict=True):
+                last_read[number, -1] = resample(number, shift, attempt)
+            new_verdicts = self._verdicts(last_read, mask)
+            for number, row in retried.items():
+                is_new = last_read[number, -1] != kept[number, -1]
+                if is_new and row.liking(new_verdicts[number]) > row.liking(verdicts[number]):
+                    kept[number], verdicts[number], self._rows[number] = last_read[number], new_verdicts[number], row
+        if not torch.equal(kept, last_read):
+            for judge in self._judges.values():
+                judge.forget_last()
+        return kept[:, -1].to(drawn.device)
 
     def explain(self, step: Step, row: int, token: int, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[Any]]:
-        if not (neighbours := self._neighbours[row]):
-            return {}
-        repositories = [retriever.repository for retriever in neighbours]
-        return evidence(self._retrieval(step, row, neighbours), repositories, token, step.log_probs.shape[1], tokenizer)
+        own = self._rows[row]
+        return evidence(own.retrieval(), own.query(step, row), token, tokenizer) if own.neighbours else {}
 
     def select(self, rows: Tensor) -> None:
-        if self._neighbours:
-            self._weights = [self._weights[row] for row in rows.tolist()]
-            self._neighbours = [self._neighbours[row] for row in rows.tolist()]
-        for _, cache in self._judges.values():
-            cache.select(rows)
+        if self._rows:
+            self._rows = [self._rows[number] for number in rows.tolist()]
+        for judge in self._judges.values():
+            judge.select(rows)
 
-    def _aims(self, step: Step, row: int) -> dict[Retriever, Tensor]:
-        """The row's strengths [labels] for each control that steers it at this step."""
-        aims = {each.retriever: _net(step.strengths[each][row]) for each in self._interventions}
+    def _aims(self, step: Step, number: int) -> dict[Retriever, Tensor]:
+        aims = {each.retriever: _net(step.strengths[each][number]) for each in self._interventions}
         return {retriever: strengths for retriever, strengths in aims.items() if strengths.any()}
 
-    def _retrieval(self, step: Step, row: int, neighbours: dict[Retriever, Tensor]) -> Retrieval:
-        aims = self._aims(step, row)
-        return retrieve(list(neighbours), [aims[retriever] for retriever in neighbours], list(neighbours.values()))
+    def _weight(self, aims: Mapping[Retriever, Tensor], is_revision: bool) -> float:
+        weights = (each.weight(self._step, float(strengths.sum()), is_revision) for each, strengths in aims.items())
+        return max(weights, default=0.0)
 
-    def _fused(self, step: Step, row: int, neighbours: dict[Retriever, Tensor]) -> Tensor:
-        difference = self._retrieval(step, row, neighbours).difference(step.log_probs.shape[1])
-        return fusion_shift(step.log_probs[row], difference.to(step.log_probs.device), self._weights[row])
+    def _shifts(self, step: Step, rows: Mapping[int, _Row]) -> Tensor:
+        queries = [row.query(step, number) for number, row in rows.items()]
+        return self._rule.shifts([row.retrieval() for row in rows.values()], queries)
 
-    def _revised(
-        self, step: Step, row: int, tokens: Tensor, verdicts: dict[Retriever, Tensor], resample: Resample
-    ) -> int:
-        """The last of a row's unpadded `tokens`, or a new draw that the unchanged discriminators like better."""
-        aims = self._aims(step, row)
-        moved = {retriever: retriever.encoders.discriminator for retriever in verdicts}
+    def _verdicts(self, tokens: Tensor, mask: Tensor) -> list[dict[Retriever, Tensor]]:
+        """For each row, the labels' logits by each of its controls that revises."""
+        logits = {each: judge.verdicts(tokens, mask) for each, judge in self._judges.items()}
+        return [
+            {each: logits[each][number] for each in row.aims if each in logits} for number, row in enumerate(self._rows)
+        ]
 
-        def liking(logits: dict[Retriever, Tensor]) -> float:
-            return sum(float(target_log_probability(logits[retriever], aims[retriever])) for retriever in logits)
-
-        for attempt in range(max(retriever.options.revisions_made for retriever in verdicts)):
-            if all(aims[retriever][logits.argmax()] > 0 for retriever, logits in verdicts.items()):
-                break
-            neighbours = dict(self._neighbours[row])
-            for retriever in moved:
-                moved[retriever] = stepped(moved[retriever], tokens, aims[retriever], retriever.options.revision_rate)
-                [neighbours[retriever]] = retriever.neighbours(
-                    "attributed", moved[retriever].last_state(tokens[:-1])[None]
-                )
-            token = resample(row, self._fused(step, row, neighbours), attempt)
-            if token == int(tokens[-1]):
-                continue
-            other = torch.cat([tokens[:-1], tokens.new_tensor([token])])
-            judges = {retriever: retriever.encoders.discriminator for retriever in verdicts}
-            other_verdicts = {
-                retriever: judge.classify(judge.last_state(other)).cpu() for retriever, judge in judges.items()
-            }
-            if liking(other_verdicts) > liking(verdicts):
-                tokens, verdicts, self._neighbours[row] = other, other_verdicts, neighbours
-        return int(tokens[-1])
+    def _searched_again(
+        self, number: int, rejected: list[Tensor], verdicts: Mapping[Retriever, Tensor]
+    ) -> dict[Retriever, Tensor]:
+        row, none = self._rows[number], torch.empty(0, dtype=torch.long)
+        return {
+            each: revised_neighbours(
+                each,
+                rejected,
+                self._judges[each].before[number],
+                logits,
+                row.aims[each],
+                row.neighbours.get(each, none),
+            )
+            for each, logits in verdicts.items()
+        }

@@ -126,7 +126,10 @@ def grow(
     shards = (earlier := Repository(parts)).parts
     new_items = sum(len(passage.text) for passage in corpus)
     is_large = new_items + len(earlier) > options.exact_items
-    todo = [(passages, [encoders_checksum, options.stored_tokens, is_large, passages]) for passages in divide(corpus)]
+    todo = [
+        (passages, [encoders_checksum, options.tokens_an_item_stores, is_large, passages])
+        for passages in divide(corpus)
+    ]
     if done := sum(
         len(passage.text) for passages, inputs in todo if checkpoints.is_done("shard", inputs) for passage in passages
     ):
@@ -134,7 +137,7 @@ def grow(
     with progress("Building the repository", (new_items - done) / num_processes()) as advance:
 
         def build(passages: list[Encoded]) -> Shard:
-            shard = build_shard(passages, encoders, options.stored_tokens, advance)
+            shard = build_shard(passages, encoders, options.tokens_an_item_stores, advance)
             return quantised(shard) if is_large else shard
 
         shards += checkpoints.run_each("shard", [(inputs, partial(build, passages)) for passages, inputs in todo])

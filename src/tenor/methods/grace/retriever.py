@@ -1,4 +1,4 @@
-"""One control, bound to a model: from a query to neighbours, and from those to their next-token distributions."""
+"""One control, bound to a model: from a query to neighbours, and from those to their states or distributions."""
 
 import threading
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tenor.control.method import Trained
+from tenor.methods.common.calibration import measured_value
 from tenor.methods.common.discriminator import Standardiser, restore_discriminator
 from tenor.methods.common.tuning import under_prefix
 from tenor.methods.grace.equations import MAX_LAMBDA, confident_labels, scheduled_lambda
@@ -29,7 +30,7 @@ _SCARCE_SHARE = 0.02
 
 
 def restore_encoders(trained: Trained[GraceOptions], model: PreTrainedModel) -> Encoders:
-    discriminator = restore_discriminator(model, trained.options, trained.weights)
+    discriminator = restore_discriminator(model, trained.options, trained.weights, trained.options.discriminator_layers)
     attributed = Standardiser(**under_prefix(trained.weights, "encoder_states."))
     return Encoders(model, discriminator, {"semantic": discriminator.standardise, "attributed": attributed})
 
@@ -51,16 +52,26 @@ class Retriever:
         self.options, self.labels, self._weights = trained.options, labels, trained.weights
         self.repository = Repository(trained.parts)
         self.encoders = restore_encoders(trained, model)
+        self.head = Head(model)
         self.scarce = scarcity_warnings(self.repository, labels, self.options.threshold)
         self._attributes_of = WeakKeyDictionary({self.repository: self.repository.attributes})
         self._projecting = threading.Lock()
 
-    def weight(self, step: int, strength: float) -> float:
-        """λ at this step. Strength scales it."""
+    @property
+    def alpha(self) -> float:
+        return measured_value("alpha", self.options.alpha)
+
+    def weight(self, step: int, strength: float, is_revision: bool = False) -> float:
+        """How hard retrieval pushes at this step. For the paper's rule that is λ, which strength scales."""
         options = self.options
-        if options.without == "retrieval" or (step >= options.steps and options.after_steps == "stop"):
+        if options.without == "retrieval":
             return 0.0
-        scheduled = scheduled_lambda(step, options.lambda_start, options.lambda_end, options.steps)
+        if options.rule == "states":
+            return strength
+        if step < options.steps or options.after_steps == "hold":
+            scheduled = scheduled_lambda(step, options.lambda_start, options.lambda_end, options.steps)
+        else:
+            scheduled = options.lambda_start if is_revision and options.after_steps == "revise" else 0.0
         return min(strength * scheduled, MAX_LAMBDA)
 
     def neighbours(self, space: Space, states: Tensor) -> list[Tensor]:
@@ -69,6 +80,11 @@ class Retriever:
             return [self._most_confident] * len(states)
         queries = self.encoders.standardise[space](states)
         return self.repository.search(space, queries, self.options.neighbours, self.options.probes)
+
+    def states(self, items: Tensor) -> Tensor:
+        """rᶜ [items, hidden_size], as it would enter the head."""
+        space: Space = "semantic" if self.options.without == "representation" else "attributed"
+        return self.encoders.standardise[space].undo(self.repository.standard_states(space, items))
 
     def distributions(self, items: Tensor) -> tuple[Tensor, Tensor]:
         """The likeliest next tokens [items, k] of each item, and their probabilities."""
@@ -117,8 +133,8 @@ class Retriever:
             known, tokens, shares = self._projected
             if len(new := items[~known[items]]):
                 model = self.encoders.generator
-                states = self.encoders.standardise["semantic"].undo(self.repository.standard_states("semantic", new))
-                found, shares[new] = likeliest_next(Head(model), states.to(model.device, model.dtype), tokens.shape[1])
+                states = self.states(new).to(model.device, model.dtype)
+                found, shares[new] = likeliest_next(self.head, states, tokens.shape[1])
                 tokens[new], known[new] = found.int(), True
             return tokens[items], shares[items]
 

@@ -49,7 +49,7 @@ def divide(corpus: Sequence[Encoded]) -> Iterator[list[Encoded]]:
 
 @torch.inference_mode()
 def build_shard(passages: Sequence[Encoded], encoders: Encoders, stored_tokens: int, advance: Advance) -> Shard:
-    """An item for each prefix Xᵢ: rˢ and rᶜ at Xᵢ, vᶜ at Xᵢ₊₁, and the head's likeliest tokens from rᶜ."""
+    """An item for each prefix Xᵢ: rˢ and rᶜ at Xᵢ, vᶜ at Xᵢ₊₁, and any `stored_tokens` likeliest after rᶜ."""
     discriminator = encoders.discriminator
     generator, encoder, head = (
         Backbone(encoders.generator),
@@ -59,8 +59,9 @@ def build_shard(passages: Sequence[Encoded], encoders: Encoders, stored_tokens: 
     pieces = []
     for batch in batches_to_read(passages):
         before, after = read_prefixes(encoder, batch)
-        tokens, probabilities = likeliest_next(head, before, stored_tokens)
-        piece = {"attributes": _attributes(discriminator, after), "next.tokens": tokens, "next.shares": probabilities}
+        piece = {"attributes": _attributes(discriminator, after)}
+        if stored_tokens:
+            piece["next.tokens"], piece["next.shares"] = likeliest_next(head, before, stored_tokens)
         for space, states in zip(SPACES, (read_texts(generator, batch)[0], before), strict=True):
             keys = encoders.standardise[space](states)
             piece |= {f"{space}.keys": keys, f"{space}.norms": keys.norm(dim=1)}
@@ -72,14 +73,19 @@ def build_shard(passages: Sequence[Encoded], encoders: Encoders, stored_tokens: 
     }
 
 
-@torch.inference_mode()
 def score_shard(shard: Shard, discriminator: Discriminator, advance: Advance) -> Shard:
     """The attributes vᶜ of a shard's items, by another discriminator than their own."""
+    return {"attributes": score_passages(passages_of(shard), discriminator, advance)}
+
+
+@torch.inference_mode()
+def score_passages(passages: Sequence[Encoded], discriminator: Discriminator, advance: Advance) -> Tensor:
+    """vᶜ [items, labels], shortest passage first."""
     encoder, pieces = Backbone(discriminator.encoder), []
-    for batch in batches_to_read(passages_of(shard)):
+    for batch in batches_to_read(passages):
         pieces.append(_attributes(discriminator, read_prefixes(encoder, batch)[1]).cpu())
         advance(len(pieces[-1]))
-    return {"attributes": torch.cat(pieces)}
+    return torch.cat(pieces)
 
 
 def likeliest_next(head: Head, states: Tensor, count: int) -> tuple[Tensor, Tensor]:
