@@ -22,9 +22,7 @@ from tenor.runtime.atomic_files import write_json_lines
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--texts", type=int, default=200, help="for each mix")
-    flags.add_argument(
-        "--plot", type=Path, default=Path(__file__).parents[1] / "docs/mix.svg", help="the file to draw"
-    )
+    flags.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/mix.svg", help="the file to draw")
     arguments = flags.parse_args()
     controls = [
         trained(arguments, "sst2", **WITHOUT_ADDITIONS),

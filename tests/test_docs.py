@@ -27,7 +27,7 @@ def blocks(page, language):
 
 def test_every_page_with_python_is_run_here():
     with_python = {page for page in PAGES if blocks(page, "python")}
-    assert with_python == {"README.md", "docs/python.md", "docs/serving.md", "CONTRIBUTING.md"}
+    assert with_python == {"README.md", "docs/python.md", "docs/guides/serve.md", "CONTRIBUTING.md"}
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
@@ -47,7 +47,7 @@ def test_the_python_examples_run(page, model_folder, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_clients_example_runs(model, control):
-    [example], names = blocks("docs/serving.md", "python"), {}
+    [example], names = blocks("docs/guides/serve.md", "python"), {}
     with running(model, [named(control, "kind")]) as server:
         [base, *_] = server.client.models.list()
         example = example.replace("http://127.0.0.1:8000", server.url).replace("distilbert/distilgpt2", base.id)

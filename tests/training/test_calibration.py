@@ -97,7 +97,7 @@ def test_a_level_that_loses_refusals_is_lowered_until_it_keeps_them(writer):
 
 def test_a_voice_that_never_came_is_said_plainly(writer):
     writer(9)
-    model, options = tiny.model(max_position_embeddings=512), tiny.QUICK["layers"] | {"check_samples": 24}
+    model, options = tiny.model(max_position_embeddings=512), tiny.QUICK_VOICE | {"check_samples": 24}
     with pytest.warns(TenorWarning, match="The voice did not come.*typical words"):
         control = tenor.train(
             describe="Say 1234", label="n", model=model, tokenizer=tiny.tokenizer(True), options=options

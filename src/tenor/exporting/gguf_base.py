@@ -66,6 +66,8 @@ class BaseGguf:
         errors: dict[str, list[float]] = {}
         for key, values in record.fingerprint.weight_samples.items():
             name = tensor_name(key.removesuffix(".weight"), self._config) if key.endswith(".weight") else None
+            if name is None:
+                continue
             if name in self.lora:
                 errors.setdefault("steered", []).extend(self._errors(name, values, converters_scale(self._config)))
             elif name in self._tensors and name.endswith(("attn_norm.weight", "output_norm.weight")):

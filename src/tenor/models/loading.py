@@ -85,7 +85,8 @@ def load_weights(
 ) -> Any:
     """Load a model in which no weight was left at random. Each goes straight to its device, not through the host."""
     place = choose_device(device)
-    arguments = {"dtype": choose_dtype(dtype, place), "device_map": _BALANCED if device == _BALANCED else place}
+    arguments: dict[str, Any] = {"dtype": choose_dtype(dtype, place)}
+    arguments |= {"device_map": _BALANCED if device == _BALANCED else place}
     if quantize is not None:
         arguments["quantization_config"] = quantization_config(quantize, arguments["dtype"])
     model, report = from_pretrained(loader, kind, name, output_loading_info=True, revision=revision, **arguments)

@@ -38,7 +38,8 @@ def imitate(job: TrainingJob[LayersOptions], teacher: DescriptionTeacher) -> Lea
     length = max(1, min(options.reply_tokens, teacher.room // 4))
     count = math.ceil(int(options.round_tokens) / (length + PROMPT_COST[chat]))
     sampler = PromptSampler.for_job(job, teacher.room - length, rounds * count)
-    writer, identity = _Writer(job, teacher, length), [vars(teacher.voice), teacher.examples]
+    writer = _Writer(job, teacher, length)
+    identity: list[object] = [vars(teacher.voice), teacher.examples]
 
     voiced: list[Reply] = []
     kept: list[Reply] = []
@@ -114,8 +115,13 @@ class _Writer:
     def _sample(self, contexts: list[list[int]], most: int, least: int = 0, greedy: bool = False) -> list[list[int]]:
         if not (most and contexts):
             return [[] for _ in contexts]
-        sampling = {"temperature": 0 if greedy else 0.7, "top_p": 0.9}
-        params = SamplingParams(max_new_tokens=most, min_new_tokens=least, eos_token_id=self._ends, **sampling)
+        params = SamplingParams(
+            max_new_tokens=most,
+            min_new_tokens=least,
+            eos_token_id=self._ends,
+            temperature=0 if greedy else 0.7,
+            top_p=0.9,
+        )
         return [each.text for each in sample_base_model(self._model, contexts, params)]
 
 
@@ -125,7 +131,7 @@ def _fit(
     matcher = StateMatcher(job.model, keeps_prompts=bool(job.options.chat))
     lessons = [Lesson(Encoded(each.prompt.context, each.tokens), torch.zeros(len(each.tokens))) for each in kept]
     lessons += _lessons(job, teacher, voiced, matcher.recorder)
-    fitted = {}
+    fitted: dict[str, Tensor] = {}
     for name, (down, up) in matcher.fit(lessons, int(job.options.rank)).items():
         fitted |= {name + _DOWN: down, name + _UP: up}
     return fitted
