@@ -10,8 +10,8 @@ from tenor import TenorError, TenorWarning
 from tenor.control.registry import find_method, method_names
 from tenor.interventions.fade import FLOOR, HALF_LIFE, Fade
 from tenor.interventions.protocols import SCHEDULE_WINDOW
+from tenor.methods.common.evidence import token_evidence
 from tenor.models.encoding import Encoded
-from tenor.training.evidence import token_evidence
 from tests import tiny
 from tests.saved_controls import SAVED, id_tokenizer
 from tests.server.conftest import running

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import tenor
+from tenor.control.binding import bind_steer
 from tenor.methods.chrt import equations, recipe, states
 from tenor.methods.chrt.transformation import Transformation
 from tenor.methods.common import tuning
@@ -56,6 +57,16 @@ def test_a_shift_that_only_lowers_a_rare_token_is_scaled_as_its_opposite_is():
     assert toward[0] > 10 * toward[1]
     assert scales.tolist() == pytest.approx([toward[1], toward[1], toward[2]])
     assert gentle.tolist() == pytest.approx([1, 0, 0], abs=0.01)
+
+
+def test_a_label_with_no_words_of_its_own_is_unguarded_unless_the_user_sets_a_guard(model, tmp_path):
+    clean = tiny.data()["letters"]
+    texts = {"clean": clean[:60], "marked": [f"{text}777" for text in clean[60:]]}
+    tiny.train(model, texts=texts, epochs=1).save_pretrained(tmp_path / "c")
+    control = tenor.load(tmp_path / "c")
+    steers = [control.toward("clean"), control.away_from("marked"), control.toward("marked")]
+    steers += [tiny.train(model, texts=texts, epochs=1, guard=9).toward("clean")]
+    assert [bind_steer(steer, model).guard for steer in steers] == [None, None, 200, 9]
 
 
 def test_a_wholly_gentle_label_is_not_sharpened(model, monkeypatch):

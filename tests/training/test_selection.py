@@ -70,7 +70,7 @@ def test_replies_are_never_packed():
 def test_only_lone_sentences_whose_length_depends_on_the_label_are_packed_unasked():
     def settled(*texts):
         options = ChrtOptions.parse({"chat": False}).resolve_auto({text: [Example(text)] for text in texts})
-        return options.packing, resolve_guard(options)
+        return options.packing, resolve_guard(options, {"a": True, "b": True})
 
     assert settled("It is a cat.", "The animal in question is feline.") == (64, 400)
     assert (

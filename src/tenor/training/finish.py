@@ -7,6 +7,7 @@ from tenor.control.manifest import Checks, Description
 from tenor.control.method import RetrievalMethod, Trained
 from tenor.control.registry import find_method
 from tenor.interventions.fade import EVIDENCE
+from tenor.methods.common.evidence import token_evidence
 from tenor.models.fingerprint import record_model
 from tenor.models.head import head_shape
 from tenor.runtime.distributed import on_main_process
@@ -16,7 +17,6 @@ from tenor.runtime.version import VERSION
 from tenor.training.calibration import calibrate
 from tenor.training.check import check_control
 from tenor.training.corpus import summarise
-from tenor.training.evidence import token_evidence
 from tenor.training.run import Run
 from tenor.training.sources.source import Examples
 

@@ -15,6 +15,7 @@ from tenor.methods.chrt.recipe import Additions, RecipeMethod, calibrate, resolv
 from tenor.methods.chrt.states import guided_states
 from tenor.methods.chrt.transformation import Transformation
 from tenor.methods.chrt.words import word_gate
+from tenor.methods.common.evidence import token_evidence
 from tenor.methods.common.guiders import resolve_auto
 from tenor.methods.common.train_loop import within_budget
 from tenor.methods.common.tuning import MISMATCH, restore_module
@@ -36,7 +37,8 @@ class Chrt(RecipeMethod[ChrtOptions]):
         scales, additions = calibrate(model, states, lambda h: (tau.shift(h) for tau in fitted), words, options)
         for transformation, scale in zip(fitted, scales, strict=True):
             transformation.scale.fill_(scale)
-        guard = resolve_guard(options)
+        evidence = token_evidence(job.texts, head_shape(model)[0], job.tokenizer.all_special_ids)
+        guard = resolve_guard(options, dict(zip(texts, evidence.any(1).tolist(), strict=True)))
         weights = dict(nn.ModuleList(fitted).cpu().state_dict()) | additions.weights()
         if len(states.answers) and options.word_weight:
             weights[_GATE] = word_gate(states)

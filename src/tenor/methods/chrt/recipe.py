@@ -113,11 +113,15 @@ def balanced_scales(toward: Sequence[float], away: Sequence[float]) -> tuple[Ten
     return scales, 1 - (scales / torch.tensor(toward)) ** 2
 
 
-def resolve_guard(options: RecipeOptions) -> GuardSetting:
+def resolve_guard(options: RecipeOptions, has_own_words: Mapping[str, bool]) -> GuardSetting:
     """The guard that a `chrt` control stores, unless the user set one."""
     if "guard" in options.model_fields_set:
         return options.guard
-    return _PACKED_GUARD if options.packing else GUARD
+    guard = _PACKED_GUARD if options.packing else GUARD
+    if all(has_own_words.values()):
+        return guard
+    # A label with no words of its own promotes no odd token, so a guard would cost it variety for nothing.
+    return {label: guard if has_words else None for label, has_words in has_own_words.items()}
 
 
 class _Gauge:
