@@ -62,7 +62,7 @@ def test_a_shift_that_only_lowers_a_rare_token_is_scaled_as_its_opposite_is():
 def test_a_label_with_no_words_of_its_own_is_unguarded_unless_the_user_sets_a_guard(model, tmp_path):
     clean = tiny.data()["letters"]
     texts = {"clean": clean[:60], "marked": [f"{text}777" for text in clean[60:]]}
-    tiny.train(model, texts=texts, epochs=1).save_pretrained(tmp_path / "c")
+    tiny.train(model, texts=texts, epochs=1, packing="off").save_pretrained(tmp_path / "c")
     control = tenor.load(tmp_path / "c")
     steers = [control.toward("clean"), control.away_from("marked"), control.toward("marked")]
     steers += [tiny.train(model, texts=texts, epochs=1, guard=9).toward("clean")]

@@ -97,8 +97,10 @@ def test_it_works_by_keyboard_at_phone_width_and_keeps_text_as_text(page, serve,
 
 
 def test_a_clicked_token_stays_and_says_what_happened_to_it(page, serve):
-    model, control = tiny.trained("grace")
-    begin(page, serve(model, [named(control.with_options(steps=12), "kind")], chat=False), tokens=30)
+    model = tiny.trained("grace")[0]
+    # Only the paper's rule stops retrieving.
+    control = tiny.train(model, "grace", steps=12, revisions=0)
+    begin(page, serve(model, [named(control, "kind")], chat=False), tokens=30)
     generate(page, "ab", digits=0.3)
     page.locator(".token.lowered").first.click()
     lowered = page.text_content("#detail")
