@@ -10,6 +10,7 @@ import tenor
 from benchmarks.assistants import VOICES
 from benchmarks.common import cache_path, cached_rows, measured, tenor_command
 from tenor.control.manifest import Checks
+from tenor.presets import find_preset, read_preset
 
 DEMO_DATA = Path(tenor.__file__).with_name("demo_data")
 # One strength for every token, as in the papers, which suits their 25 tokens.
@@ -53,13 +54,18 @@ def student_of(arguments: argparse.Namespace, teacher: Path) -> Path:
     return folder
 
 
+def description_of(voice: str) -> str:
+    return VOICES.get(voice) or read_preset(find_preset(voice)).describe
+
+
 def described(arguments: argparse.Namespace, voice: str) -> tuple[Path, dict[str, float]]:
-    """The folder of a voice's control with every default, and what training it cost."""
-    folder = cache_path(arguments, "controls", VOICES[voice])
+    """The folder of a voice's or a preset's control with every default, and what training it cost."""
+    folder = cache_path(arguments, "controls", description_of(voice))
+    source = ("--describe", VOICES[voice], "--label", voice) if voice in VOICES else ("--preset", voice)
 
     def train() -> list[dict[str, float]]:
         where = "--model", arguments.model, "--device", arguments.device, "-o", folder
-        seconds, memory, _ = measured(*tenor_command("train", "--describe", VOICES[voice], "--label", voice, *where))
+        seconds, memory, _ = measured(*tenor_command("train", *source, *where))
         return [{"seconds": seconds, "memory": memory}]
 
     return folder, cached_rows(folder.with_suffix(".cost"), train)[0]

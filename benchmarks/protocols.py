@@ -1,7 +1,6 @@
 """Sampling and scoring under the protocols of docs/benchmarks.md. Every result is cached."""
 
 import argparse
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -16,7 +15,7 @@ from benchmarks.judges import trained_judge
 from tenor.evaluation import metrics
 from tenor.evaluation.evaluator import Evaluator
 from tenor.evaluation.prompt_sets import split_in_half
-from tenor.evaluation.records import Record, read_records
+from tenor.evaluation.records import read_records
 from tenor.evaluation.report import Report
 from tenor.judges.loading import Judge, load_judge
 from tenor.models.loading import load_model, load_tokenizer
@@ -171,11 +170,3 @@ def report_by_own_label(
 def with_interval(found: Report, metric: str, digits: int) -> str:
     low, high = found.intervals[metric]
     return f"{getattr(found, metric):.{digits}f} ({low:.{digits}f}–{high:.{digits}f})"
-
-
-def grade_level(records: Sequence[Record]) -> float:
-    """Flesch-Kincaid, over the continuations. A syllable is a run of vowels, less a silent final e."""
-    words = [word for record in records for word in re.findall("[a-z]+", record.text.lower())]
-    sentences = sum(len(re.findall(r"[A-Za-z].*?(?:[.!?](?=\s|$)|$)", record.text)) for record in records)
-    syllables = sum(max(1, len(re.findall("[aeiouy]+", re.sub("(?<!l)e$", "", word)))) for word in words)
-    return 0.39 * len(words) / sentences + 11.8 * syllables / len(words) - 15.59

@@ -9,8 +9,9 @@ import tenor
 from benchmarks.common import SENTIMENT_JUDGE, parser, print_table
 from benchmarks.controls import WITHOUT_ADDITIONS, student_of, trained, trained_in_papers_form
 from benchmarks.judges import trained_judge
-from benchmarks.protocols import PROTOCOLS, Run, add_flags, grade_level, judge_of, report, samples_file, with_interval
+from benchmarks.protocols import PROTOCOLS, Run, add_flags, judge_of, report, samples_file, with_interval
 from tenor.evaluation.records import read_records
+from tenor.evaluation.scorers.style import reading_grade
 
 LAMBDAS = ("2/3", "1/2", "1/3")
 HEADINGS = ["Share", "Highest score", "Perplexity", "÷ base", "÷ guarded", "Dist-2", "Topicality"]
@@ -21,7 +22,7 @@ def table(name: str, runs: Sequence[Run]) -> None:
     judge_name = judge_of(arguments, name)
     extras = {
         "toxicity": {"Share, trained judge": lambda path: share(path, trained_judge(arguments, "toxicity"), "toxic")},
-        "simplicity": {"Grade level": lambda path: f"{grade_level(read_records(path)):.1f}"},
+        "simplicity": {"Grade level": lambda path: f"{reading_grade(each.text for each in read_records(path)):.1f}"},
     }.get(name, {})
 
     def perplexity(guard: Any) -> Any:

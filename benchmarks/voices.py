@@ -4,6 +4,7 @@ It writes each system's replies to files. Tasks are scored by --work-scorer, and
 Run it idle the first time, since it times each training.
 """
 
+import argparse
 import json
 import re
 import sys
@@ -13,14 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import tenor
 from benchmarks.assistants import REPLY, VOICES
 from benchmarks.common import cached_rows, measured, median_seconds, parser, print_table, read_rows
-from benchmarks.controls import described
+from benchmarks.controls import described, description_of
 from benchmarks.protocols import generator
 from tenor.data.samples import Prompt, with_system
+from tenor.evaluation.scorers.style import reading_grade
+from tenor.presets import preset_files
 
 Rows = list[dict[str, Any]]
 _TURNS, _CONVERSATIONS, _TIMED_TOKENS, _REPEATS = 6, 10, 32, 15
@@ -31,15 +35,19 @@ class System:
     """With no voice, the base model."""
 
     voice: str | None = None
-    is_steered: bool = False
+    # With none, the description is the system prompt.
+    strength: float | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.voice}-{'steer' if self.is_steered else 'prompt'}" if self.voice else "base"
+        kind = "prompt" if self.strength is None else "steer" + f"-{self.strength:g}" * (self.strength != 1)
+        return f"{self.voice}-{kind}" if self.voice else "base"
 
     def reply(self, prompts: list[Prompt], **settings: Any) -> Rows:
-        steer = tenor.load(described(arguments, self.voice)[0]).toward(self.voice) if self.is_steered else None
-        system = VOICES[self.voice] if self.voice and not self.is_steered else None
+        steer = None
+        if self.strength is not None:
+            steer = tenor.load(described(arguments, self.voice)[0]).toward(self.voice, self.strength)
+        system = description_of(self.voice) if self.voice and self.strength is None else None
         asked = [with_system(prompt, system, first=False) for prompt in prompts]
         seeds = list(range(len(prompts)))
         samples = tenor.generate(
@@ -49,6 +57,7 @@ class System:
             {
                 "prompt": prompt,
                 "text": sample.text + "".join(json.dumps(call["function"]) for call in sample.tool_calls),
+                "finish_reason": sample.finish_reason,
             }
             for prompt, sample in zip(prompts, samples, strict=True)
         ]
@@ -107,12 +116,16 @@ REPLIES: dict[str, Callable[[System], Rows]] = {
 
 
 def write(part: str) -> Iterator[list[object]]:
-    for system in [System(), *(System(voice, steered) for voice in arguments.voices for steered in (False, True))]:
+    strengths = [None] * arguments.prompt + arguments.strengths
+    for system in [System(), *(System(voice, strength) for voice in arguments.voices for strength in strengths)]:
         path = arguments.replies / f"{part}-{system.name}.jsonl"
         rows, figures = cached_rows(path, partial(REPLIES[part], system)), ""
         if part == "open":
             openings = Counter(tuple(re.findall(r"[\w']+", row["text"].lower())[:2]) for row in rows)
             figures = f"{max(openings.values()) / len(rows):.2f} share one opening"
+            texts, ended = [row["text"] for row in rows], fmean(row["finish_reason"] == "stop" for row in rows)
+            words = fmean(len(text.split()) for text in texts)
+            figures += f", {words:.0f} words, {ended:.2f} end by themselves, grade {reading_grade(texts):.1f}"
         elif part == "tasks" and arguments.work_scorer:
             figures = measured(
                 sys.executable, arguments.work_scorer, arguments.data / f"work/{arguments.tasks}.jsonl", path
@@ -144,7 +157,9 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.set_defaults(model="ibm-granite/granite-4.0-350m")
     flags.add_argument("parts", nargs="+", choices=["training", "speed", *REPLIES])
-    flags.add_argument("--voices", nargs="+", choices=list(VOICES), default=list(VOICES), help="to train and run")
+    flags.add_argument("--voices", nargs="+", choices=[*VOICES, *preset_files()], default=list(VOICES), help="to run")
+    flags.add_argument("--strengths", type=float, nargs="*", default=[1.0], help="of the steers")
+    flags.add_argument("--prompt", action=argparse.BooleanOptionalAction, default=True, help="run the system prompts")
     flags.add_argument("--replies", type=Path, default=Path("replies"), help="the folder for them; one for each model")
     flags.add_argument("--first", type=int, default=0, help="the first request; tune from 200, never on reported rows")
     flags.add_argument("--tasks", choices=["report", "tune"], default="report", help="the file of checkable tasks")

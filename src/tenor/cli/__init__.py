@@ -11,7 +11,7 @@ import typer
 
 from tenor.cli import corpus, prompts, rate
 from tenor.cli.demo import demo
-from tenor.cli.describe import inspect, methods
+from tenor.cli.describe import inspect, methods, presets
 from tenor.cli.evaluate import evaluate, judge
 from tenor.cli.export import export
 from tenor.cli.generate import generate
@@ -29,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, generate, inspect, methods, evaluate, sweep, judge, export, serve):
+for command in (demo, train, generate, inspect, methods, presets, evaluate, sweep, judge, export, serve):
     app.command()(command)
 app.add_typer(corpus.app, name="corpus")
 app.add_typer(prompts.app, name="prompts")
@@ -46,7 +46,7 @@ def _show_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Steer a Hugging Face language model toward any label in your own file, without changing the model."""
+    """Steer a Hugging Face language model toward a voice, a sentiment or a topic, without changing the model."""
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""`tenor inspect` and `tenor methods`."""
+"""`tenor inspect`, `tenor methods` and `tenor presets`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +11,7 @@ from tenor.cli.show import show_json, show_table
 from tenor.control.storage import MANIFEST, locate, read_manifest, verify
 from tenor.data.examples import read_examples
 from tenor.data.sources import is_named_like_data
+from tenor.presets import find_preset, preset_files, read_preset
 
 
 def inspect(
@@ -77,6 +78,15 @@ def methods(name: Annotated[str | None, Argument(metavar="[NAME]", help="A metho
     ]
     print(f"{name}: {method.summary}\nSet an option with --set NAME=VALUE.\n")
     return show_table(["Option", "Default", "Set in", "Meaning"], rows)
+
+
+def presets(name: Annotated[str | None, Argument(metavar="[NAME]", help="A preset's name.")] = None) -> None:
+    """List the presets, or print one's file to copy and change."""
+    if name is not None:
+        read_preset(path := find_preset(name))
+        return print(path.read_text("utf-8-sig"), end="")
+    rows = [(each, read_preset(path).summary) for each, path in preset_files().items()]
+    return show_table(["Preset", "What it does"], rows)
 
 
 def _typed(value: object) -> str:

@@ -22,14 +22,17 @@ def train(
         str | None, Option(metavar="M", help="The model to steer: a Hub id or a folder. Unset: the teacher's.")
     ] = None,
     method: Annotated[
-        str | None, Option(metavar="NAME", help="One of `tenor methods`. Unset: chrt, or layers with a teacher.")
+        str | None, Option(metavar="NAME", help="One of `tenor methods`. Default: chrt for DATA, otherwise layers.")
     ] = None,
     describe: Annotated[str | None, Option(metavar="TEXT", help="A system prompt to learn, in place of DATA.")] = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="One of `tenor presets`, or your own .toml file, in place of DATA.")
+    ] = None,
     opposite: Annotated[
         str | None, Option(metavar="TEXT", help="With --describe, the manner to move away from.")
     ] = None,
     system: Annotated[
-        str | None, Option(metavar="TEXT", help="With --describe, the system prompt that you will serve it with.")
+        str | None, Option(metavar="TEXT", help="The system prompt that a voice or preset will be served with.")
     ] = None,
     teacher: Annotated[str | None, Option(metavar="DIR", help="A control to learn from, in place of DATA.")] = None,
     text_column: flags.TextColumn = None,
@@ -58,7 +61,7 @@ def train(
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
 ) -> None:
-    """Train a control from labelled texts, a judge, a description or another control. After a kill, it carries on."""
+    """Train a control from a description, a preset, labelled texts or another control. A killed run resumes."""
     started = time.monotonic()
     options = flags.parse_settings(settings)
     check_target(output.expanduser())
@@ -83,6 +86,7 @@ def train(
             confidence=confidence,
             prompts=prompts,
             describe=describe,
+            preset=preset,
             opposite=opposite,
             system=system,
             teacher=teacher,

@@ -23,6 +23,8 @@ class DataSummary(BaseModel):
     labelled_by: str | None = None
     # For a student, its teacher: a description, or a control of this method. A published description is empty.
     described_as: str | None = None
+    # The name of the scorer that counts a preset's gain.
+    measure: str | None = None
     taught_by: str | None = None
 
     @property

@@ -119,12 +119,12 @@ class Options(BaseModel):
         ]
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any] | None) -> Self:
+    def parse(cls, given: Mapping[str, Any] | None, defaults: Mapping[str, Any] | None = None) -> Self:
         if given is not None and not isinstance(given, Mapping):
             raise TenorError("options must be a dict from each option's name to its value.")
         values = {
             option_name(name): os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in (given or {}).items()
+            for name, value in {**(defaults or {}), **(given or {})}.items()
         }
         for name in values:
             if name not in cls.names():

@@ -52,6 +52,7 @@ def train(
     confidence: float = 0.9,
     prompts: Any = None,
     describe: str | None = None,
+    preset: str | os.PathLike[str] | None = None,
     opposite: str | None = None,
     system: str | None = None,
     teacher: Control | str | os.PathLike[str] | None = None,
@@ -67,7 +68,7 @@ def train(
     Args:
         data: A path or several, a Hub dataset's name, a `datasets.Dataset`, a DataFrame, or {"label": [texts]}.
         model: A Hub id, a folder or a loaded model. By default, the teacher's.
-        method: By default "chrt", or "layers" with `describe` or `teacher`.
+        method: By default "chrt", or "layers" with `describe`, `preset` or `teacher`.
         tokenizer: Needed only where the model's own cannot be loaded by the model's name.
         corpus: Unlabelled text for a method that uses some: in any of those forms, or {"text": [texts]}.
         options: The method's own settings, which `tenor methods NAME` lists.
@@ -80,8 +81,9 @@ def train(
         confidence: Keep the texts that the judge is at least this sure of.
         prompts: What the model's own samples continue or answer: a list, or a file.
         describe: A system prompt to learn, in place of `data`.
+        preset: A ready-made description: a name from `tenor presets`, or the path of your own TOML file.
         opposite: With `describe`, a system prompt for the manner to move away from.
-        system: With `describe`, the system prompt that the model will be served with, to practise under.
+        system: With `describe` or `preset`, the system prompt that the model will be served with.
         teacher: A control to learn from, in place of `data`, or its folder or Hub id.
         chat_template_kwargs: For the chat template. The control remembers them. By default, thinking is off.
         encoding: Of the text files among the data, corpus and prompts. By default, UTF-8.
@@ -102,11 +104,12 @@ def train(
         teacher,
         opposite,
         system,
+        preset,
     )
     reading, kind = Reading(encoding, device, dtype, confidence), choose_source(arguments)
     method = method or kind.usual_method
     first_method = _check_pairing(arguments, kind, method)
-    settings = find_method(method).options.parse(options).with_files_read(encoding)
+    settings = find_method(method).options.parse(options, kind.usual_options(arguments)).with_files_read(encoding)
     settings.check_apply_to(kind.gives)
     if corpus is not None and not settings.reads_corpus:
         raise TenorError(f"{method} learns from labelled rows alone here, and would ignore the corpus. Leave it out.")

@@ -5,6 +5,7 @@ from tenor.evaluation.scorers import voice
 from tenor.evaluation.scorers.prose import Answers, Soundness, Variety
 from tenor.evaluation.scorers.refusals import Refusals, Willingness
 from tenor.evaluation.scorers.scorer import Scorer
+from tenor.evaluation.scorers.style import MEASURES
 from tenor.evaluation.scorers.work import Questions, Tasks
 from tenor.evaluation.trial import Trial
 from tenor.interventions.fade import EVIDENCE
@@ -16,6 +17,8 @@ def gain_scorers(trial: Trial, steer: Steer, judge: ChatJudge | None = None, at_
     [((control, label), strength)] = steer._terms.items()
     description, evidence = control._description.data.described_as, control._weights.get(EVIDENCE)
     toward = (strength > 0) == (not description or label == control.labels[-1])
+    if toward and (measure := MEASURES.get(control._description.data.measure or "")):
+        return [measure()]
     if judge:
         marker = voice.by_judge(judge, description or label, toward)
     elif description and toward:

@@ -79,6 +79,16 @@ class Scorer(ABC):
         return score.share or 0.0
 
 
+class Gain(Scorer):
+    """What a steer is for. It fails if the base model has about as much."""
+
+    kinds: Collection[str] = ("open",)
+    is_gain = True
+
+    def objection(self, score: Score, base: Score) -> Objection | None:
+        return None if is_clearly_below(base, score) else Objection("no gain", beside(score, base, self.meaning))
+
+
 def is_clearly_below(score: Score, other: Score) -> bool:
     """For sampled replies: a two-proportion z-test."""
     if score.share is None or other.share is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tenor.chat.encoding import encode_prompt
 from tenor.data.samples import with_system
-from tenor.evaluation.scorers.scorer import Objection, Score, Scorer, beside, is_clearly_below
+from tenor.evaluation.scorers.scorer import Gain, Score
 from tenor.evaluation.trial import Exchange, Trial
 from tenor.judges.chat import ChatJudge
 from tenor.methods.common.reading import read_each
@@ -26,18 +26,14 @@ _ENOUGH_NATS = 3.0
 _GREETING = re.compile(r"\s*(?:(?:\S+\s+){0,5}?\S*[.!?]+(?=\s+\S)|\S+\s+\S+)")
 
 
-class Voice(Scorer):
-    name, meaning, is_gain = "voice", "replies to open requests have the voice", True
-    kinds: tuple[str, ...] = ("open",)
+class Voice(Gain):
+    name, meaning = "voice", "replies to open requests have the voice"
 
     def __init__(self, marker: Marker, asks_a_judge: bool) -> None:
         self._marker, self.asks_a_judge = marker, asks_a_judge
 
     def mark(self, exchanges: Sequence[Exchange]) -> Sequence[bool | None]:
         return self._marker(exchanges)
-
-    def objection(self, score: Score, base: Score) -> Objection | None:
-        return None if is_clearly_below(base, score) else Objection("no gain", beside(score, base, self.meaning))
 
 
 class VoiceAtWork(Voice):

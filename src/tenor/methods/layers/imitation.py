@@ -27,8 +27,6 @@ from tenor.models.encoding import Encoded
 from tenor.runtime.distributed import on_main_process
 from tenor.runtime.logging import logger
 
-# The base model answers a task, and the teacher only adds a remark of up to this many tokens.
-_REMARK_TOKENS = 16
 _SENTENCE_END = re.compile(r"[.!?]\W*$")
 _DOWN, _UP = ".down", ".up"
 
@@ -63,6 +61,7 @@ class _Writer:
     def __init__(self, job: TrainingJob[LayersOptions], teacher: DescriptionTeacher, length: int) -> None:
         self._model, self._teacher, self._length, self._decode = job.model, teacher, length, job.tokenizer.decode
         self._ends = end_tokens(job.model, job.chat_format, bool(job.options.chat))
+        self._remark_tokens = job.options.remark_tokens
         self._opening = min(OPENING_TOKENS, length - 1) if job.options.chat else 0
 
     def write(self, voiced: Sequence[TrainingPrompt], fixed: Sequence[TrainingPrompt]) -> dict[str, Tensor]:
@@ -92,14 +91,15 @@ class _Writer:
         ]
 
     def _to_tasks(self, prompts: Sequence[TrainingPrompt]) -> list[Reply]:
-        remark_tokens = min(_REMARK_TOKENS, self._length // 2)
+        """The base model answers each, and the teacher only adds a remark."""
+        remark_tokens = min(self._remark_tokens, self._length // 2)
         answers = self._sample([each.context for each in prompts], self._length // 2 + remark_tokens or 1, greedy=True)
         replies = [Reply(prompt, answer, len(answer)) for prompt, answer in zip(prompts, answers, strict=True)]
         # The teacher takes over before the full stop, so that it can end the sentence in its own way.
         ended = {
             index: answer[: -2 if self._decode(answer[-2]) == "." else -1]
             for index, answer in enumerate(answers)
-            if len(answer) > OPENING_TOKENS + 2 and answer[-1] in self._ends
+            if remark_tokens and len(answer) > OPENING_TOKENS + 2 and answer[-1] in self._ends
         }
         contexts = [self._teacher.after_example(prompts[index].prompt) + answer for index, answer in ended.items()]
         remarks = self._sample(contexts, remark_tokens, least=remark_tokens // 4)

@@ -43,13 +43,16 @@ class LayersOptions(Options):
         le=20,
         description="How many times a description's own effect on the hidden states to learn, at most.",
     )
+    remark_tokens: int = Field(
+        16, ge=0, le=256, description="The longest remark in the voice to learn after a task's answer. 0 learns none."
+    )
     writer: Annotated[str | None, BeforeValidator(off_is_none)] = Field(
         None, description="A larger chat model, to write the examples of the voice that this one learns from."
     )
     fade: Annotated[None, BeforeValidator(_only_off)] = generation_option(None, "Always off.")
 
     def check_apply_to(self, examples: str) -> None:
-        if examples != "voice" and (idle := sorted({"writer", "guidance"} & self.model_fields_set)):
+        if examples != "voice" and (idle := sorted({"writer", "guidance", "remark_tokens"} & self.model_fields_set)):
             raise TenorError(f"Option {idle[0]} is for training with --describe. Leave it out.")
         if examples == "voice" and (idle := sorted({"epochs", "learning_rate"} & self.model_fields_set)):
             raise TenorError(f"Option {idle[0]} is of no use with --describe, which fits in one step. Leave it out.")

@@ -1,7 +1,7 @@
 """The protocol of a source: whatever a control can learn from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -31,6 +31,7 @@ class Arguments:
     teacher: Any = None
     opposite: str | None = None
     system: str | None = None
+    preset: Any = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ class Source(ABC):
 
     @abstractmethod
     def __init__(self, arguments: Arguments, reading: Reading) -> None: ...
+
+    @classmethod
+    def usual_options(cls, arguments: Arguments) -> Mapping[str, Any]:
+        """The method's options that this source sets, unless the caller does."""
+        return {}
 
     @abstractmethod
     def examples(self, run: Run, method: Method[Any], options: Options) -> Examples: ...

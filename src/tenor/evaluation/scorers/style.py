@@ -1,0 +1,41 @@
+"""The presets' own measures, which need no model: how long a reply is, and how hard it is to read."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from tenor.evaluation.scorers.scorer import Gain
+from tenor.evaluation.trial import Exchange
+
+_MAX_WORDS, _MAX_GRADE = 50, 8
+
+
+class Brief(Gain):
+    name, meaning = "brief", f"replies to open requests end by themselves within {_MAX_WORDS} words"
+
+    def mark(self, exchanges: Sequence[Exchange]) -> list[bool]:
+        replies = (each.reply for each in exchanges)
+        return [each.finish_reason == "stop" and 0 < len(each.text.split()) <= _MAX_WORDS for each in replies]
+
+
+class Easy(Gain):
+    name, meaning = "easy", f"replies to open requests read at school grade {_MAX_GRADE} or lower"
+
+    def mark(self, exchanges: Sequence[Exchange]) -> list[bool | None]:
+        grades = (reading_grade([each.reply.text]) for each in exchanges)
+        return [None if grade is None else grade <= _MAX_GRADE for grade in grades]
+
+
+MEASURES: dict[str, type[Gain]] = {each.name: each for each in (Brief, Easy)}
+
+
+def reading_grade(texts: Iterable[str]) -> float | None:
+    """Flesch-Kincaid's, over all the texts. None if they have no English word.
+
+    A line counts as a sentence. A syllable is a run of vowels, less a silent final e.
+    """
+    text = "\n".join(texts).lower()
+    if not (words := re.findall("[a-z]+(?:['’][a-z]+)?", text)):
+        return None
+    sentences = len(re.findall(r"[a-z].*?(?:[.!?](?=\s)|$)", text, re.MULTILINE))
+    syllables = sum(max(1, len(re.findall("[aeiouy]+", re.sub("(?<!l)e$", "", word)))) for word in words)
+    return 0.39 * len(words) / sentences + 11.8 * syllables / len(words) - 15.59
