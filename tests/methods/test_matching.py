@@ -47,7 +47,7 @@ def test_a_teacher_that_is_itself_a_lora_is_recovered(architecture):
             add(teacher, name, 0.3 * weight.std() * torch.randn(outputs, 1) @ torch.randn(1, inputs))
         seen, unseen = texts(60), texts(10)
     taught = StateMatcher(teacher, False).recorder.before_each_token(seen)
-    lessons = [Lesson(text, torch.ones(len(text.text)), own) for text, own in zip(seen, taught, strict=True)]
+    lessons = [Lesson(text, lambda x: torch.ones(len(x)), own.states) for text, own in zip(seen, taught, strict=True)]
     for name, (down, up) in StateMatcher(model, keeps_prompts=False).fit(lessons, 2).items():
         add(student, name, up @ down)
     base, wanted, found = (

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ from tenor.models.head import Head
 _TOKENS_A_PASS = 1024
 # A second pass costs about as much as reading this many tokens.
 _MIN_TOKENS_SAVED = 48
-# Enough to tell one system prompt from another.
-_OPENING_TOKENS = 16
+# Enough to tell one system prompt from another, and one first exchange from another after the same system prompt.
+_SYSTEM_TOKENS, _EXCHANGE_TOKENS = 16, 64
 
 
 def read_texts(backbone: Backbone, texts: Sequence[Encoded], prefix: KeysAndValues = ()) -> tuple[Tensor, Tensor]:
@@ -79,16 +79,37 @@ def read_prefixes(backbone: Backbone, texts: Sequence[Encoded]) -> tuple[Tensor,
     return torch.cat([states[:-1] for states in by_text]), torch.cat([states[1:] for states in by_text])
 
 
+def _by_opening(texts: Sequence[Encoded], sizes: Sequence[int]) -> dict[tuple[int, ...], list[int]]:
+    """Places in `texts`, under the first opening of these `sizes` that each text shares with another, or under ()."""
+    openings = [[tuple(text.context[:size]) for size in sizes if len(text.context) > size] for text in texts]
+    counts, groups = Counter(chain.from_iterable(openings)), dict[tuple[int, ...], list[int]]()
+    for place, own in enumerate(openings):
+        groups.setdefault(next((each for each in own if counts[each] > 1), ()), []).append(place)
+    return groups
+
+
 def similar_batches(texts: Sequence[Encoded], max_tokens: int) -> Iterator[list[int]]:
     """Places in `texts`, by length. Chats under one system prompt go together, so that it is read once for a batch."""
-    openings = [tuple(text.context[:_OPENING_TOKENS]) if len(text.context) > _OPENING_TOKENS else () for text in texts]
-    counts, groups = Counter(openings), dict[tuple[int, ...], list[int]]()
-    for place, opening in enumerate(openings):
-        groups.setdefault(opening if counts[opening] > 1 else (), []).append(place)
-    for places in groups.values():
+    for places in _by_opening(texts, [_SYSTEM_TOKENS]).values():
         yield from (
             [places[index] for index in batch] for batch in by_length([len(texts[p]) for p in places], max_tokens)
         )
+
+
+def cheapest_batches(texts: Sequence[Encoded]) -> Iterator[list[int]]:
+    """Like `similar_batches`, but a batch also ends where its padding would cost more than another pass."""
+    for opening, places in _by_opening(texts, [_EXCHANGE_TOKENS, _SYSTEM_TOKENS]).items():
+        batch: list[int] = []
+        for place in sorted(places, key=lambda place: len(texts[place])):
+            length = len(texts[place])
+            padding = sum(length - len(texts[other]) for other in batch)
+            is_full = (len(batch) + 1) * (length - len(opening)) > _TOKENS_A_PASS
+            # What the texts share is about twice the opening that they were grouped by.
+            if batch and (is_full or padding > 2 * len(opening) + _MIN_TOKENS_SAVED):
+                yield batch
+                batch = []
+            batch.append(place)
+        yield batch
 
 
 def batches_to_read(texts: Sequence[Encoded]) -> Iterator[list[Encoded]]:
@@ -108,7 +129,7 @@ def read_states(model: PreTrainedModel, texts: Sequence[Encoded]) -> Iterator[Te
 def read_each(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
     """For each text in its own order, the head's input [tokens, hidden_size] before each of its tokens."""
     backbone, states = Backbone(model), dict[int, Tensor]()
-    for places in similar_batches(texts, _TOKENS_A_PASS):
+    for places in cheapest_batches(texts):
         hidden, _ = read_texts(backbone, [texts[place] for place in places])
         states.update(zip(places, hidden.split([len(texts[place].text) for place in places]), strict=True))
     return [states[place] for place in range(len(texts))]

@@ -15,7 +15,6 @@ from tenor.chat.encoding import end_tokens
 from tenor.control.method import TrainingJob
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
-from tenor.methods.common.reading import token_log_probs
 from tenor.methods.layers.description import DescriptionTeacher
 from tenor.methods.layers.guidance import OPENING_TOKENS, Reply, giving_way, share_of_voice
 from tenor.methods.layers.matching import Lesson, StateMatcher
@@ -24,6 +23,7 @@ from tenor.methods.layers.prompts import PROMPT_COST, PromptSampler, TrainingPro
 from tenor.methods.layers.rounds import FIXED_TOKENS, Learned, in_all_processes
 from tenor.methods.layers.states import LayerRecorder
 from tenor.models.encoding import Encoded
+from tenor.models.head import Head
 from tenor.runtime.distributed import on_main_process
 from tenor.runtime.logging import logger
 
@@ -129,7 +129,7 @@ def _fit(
     job: TrainingJob[LayersOptions], teacher: DescriptionTeacher, voiced: Sequence[Reply], kept: Sequence[Reply]
 ) -> dict[str, Tensor]:
     matcher = StateMatcher(job.model, keeps_prompts=bool(job.options.chat))
-    lessons = [Lesson(Encoded(each.prompt.context, each.tokens), torch.zeros(len(each.tokens))) for each in kept]
+    lessons = [Lesson(Encoded(each.prompt.context, each.tokens)) for each in kept]
     lessons += _lessons(job, teacher, voiced, matcher.recorder)
     fitted: dict[str, Tensor] = {}
     for name, (down, up) in matcher.fit(lessons, int(job.options.rank)).items():
@@ -142,20 +142,28 @@ def _lessons(
 ) -> Iterator[Lesson]:
     logger.info("Reading the replies as the teacher.")
     chat, pairs = bool(job.options.chat), [(each.prompt.prompt, each.tokens) for each in replies]
-    plain = [Encoded(each.prompt.context, each.tokens) for each in replies]
     greeted = [teacher.after_greeting(prompt, tokens) for prompt, tokens in pairs]
     taught = recorder.before_each_token(greeted)
     if teacher.examples:
         # After an example the teacher repeats itself, and after a greeting it wanders. Their mean does less of both.
         shown = recorder.before_each_token([Encoded(teacher.after_example(prompt), tokens) for prompt, tokens in pairs])
-        for states, others in zip(taught, shown, strict=True):
-            states[:] = [(one + other) / 2 for one, other in zip(states, others, strict=True)]
+        for one, other in zip(taught, shown, strict=True):
+            one.states[:] = [(first + second) / 2 for first, second in zip(one.states, other.states, strict=True)]
         del shown
     opposite: list[list[Tensor]] = [[] for _ in replies]
     if unlike := teacher.voice.opposite:
-        opposite = recorder.before_each_token([Encoded(teacher.context(p, unlike), tokens) for p, tokens in pairs])
-    as_teacher, as_base = token_log_probs(job.model, greeted), token_log_probs(job.model, plain)
-    ends = end_tokens(job.model, job.chat_format, chat)
-    for index, reply in enumerate(replies):
-        shares = share_of_voice(reply, job.chat_format, chat, ends) * giving_way(as_teacher[index] - as_base[index])
-        yield Lesson(plain[index], job.options.guidance * shares, taught[index], opposite[index])
+        texts = [Encoded(teacher.context(prompt, unlike), tokens) for prompt, tokens in pairs]
+        opposite = [each.states for each in recorder.before_each_token(texts)]
+    head, ends = Head(job.model), end_tokens(job.model, job.chat_format, chat)
+
+    @torch.no_grad()
+    def log_probs(head_input: Tensor, tokens: list[int]) -> Tensor:
+        return -head.losses(head_input, torch.tensor(tokens, device=head_input.device)).cpu()
+
+    def guidance(reply: Reply, as_teacher: Tensor, head_input: Tensor) -> Tensor:
+        left = giving_way(as_teacher - log_probs(head_input, reply.tokens))
+        return job.options.guidance * share_of_voice(reply, job.chat_format, chat, ends) * left
+
+    for reply, text, reading, other in zip(replies, greeted, taught, opposite, strict=True):
+        guide = partial(guidance, reply, log_probs(reading.head_input, text.text))
+        yield Lesson(Encoded(reply.prompt.context, reply.tokens), guide, reading.states, other)

@@ -5,7 +5,7 @@ The layers before it are steered already, so each also corrects their errors. A 
 every layer, where gradient descent on its next token would need many times the text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,11 +30,17 @@ _MAX_SIZE = 3.0
 class Lesson:
     text: Encoded
     # Before each token [tokens], how many times the teacher's difference from the base model to learn. It may be 0.
-    guidance: Tensor
+    # It is worked out from the base model's head input [tokens, hidden_size], which spares a reading of the text.
+    guidance: Callable[[Tensor], Tensor] = lambda head_input: torch.zeros(len(head_input))
     # For each layer, the teacher's state [tokens, features] before each token, and the state that it is measured
     # from. With none of the second, that is the base model's own.
     taught: Sequence[Tensor] = ()
     opposite: Sequence[Tensor] = ()
+
+    @property
+    def span(self) -> slice:
+        """The positions before each token of the text."""
+        return slice(len(self.text.context) - 1, len(self.text) - 1)
 
 
 @dataclass
@@ -77,31 +83,32 @@ class StateMatcher:
             for members in by_length([len(lesson.text) for lesson in lessons], _TOKENS_A_PASS):
                 own = [lessons[index] for index in members]
                 rows = [torch.tensor(each.text.context + each.text.text[:-1]) for each in own]
-                recorder.read(tokens := torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))
-                weights = torch.stack([self._weights(each, tokens.shape[1], openings) for each in own]).flatten()
+                head_inputs = recorder.read(tokens := torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))
+                guided = [(each, each.guidance(row[each.span])) for each, row in zip(own, head_inputs, strict=True)]
+                weights = torch.stack([self._weights(*each, tokens.shape[1], openings) for each in guided]).flatten()
                 places = weights.nonzero()[:, 0]
-                wanted = [self._wanted(own, index, state)[places] for index, state in enumerate(recorder.states)]
+                wanted = [self._wanted(guided, index, state)[places] for index, state in enumerate(recorder.states)]
                 batches.append(_Batch(recorder.calls, recorder.first_input, places, weights[places], wanted))
                 advance(len(own))
         return batches
 
-    def _weights(self, lesson: Lesson, length: int, openings: set[tuple[int, ...]]) -> Tensor:
+    def _weights(self, lesson: Lesson, guidance: Tensor, length: int, openings: set[tuple[int, ...]]) -> Tensor:
         """For each position. One that an earlier text had too, as in a system prompt, counts only there."""
         context, weights = lesson.text.context, torch.zeros(length)
         for end in range(1, len(context)):
             if (opening := tuple(context[:end])) not in openings:
                 openings.add(opening)
                 weights[end - 1] = self._prompt_weight
-        weights[len(context) - 1 : len(lesson.text) - 1] = torch.where(lesson.guidance > 0, 1.0, _KEPT_WEIGHT)
+        weights[lesson.span] = torch.where(guidance > 0, 1.0, _KEPT_WEIGHT)
         return weights
 
-    def _wanted(self, lessons: Sequence[Lesson], layer: int, base: Tensor) -> Tensor:
+    def _wanted(self, guided: Sequence[tuple[Lesson, Tensor]], layer: int, base: Tensor) -> Tensor:
         wanted = base.to("cpu", copy=True)
-        for lesson, row in zip(lessons, wanted.view(len(lessons), len(base) // len(lessons), -1), strict=True):
+        for (lesson, guidance), row in zip(guided, wanted.unflatten(0, (len(guided), -1)), strict=True):
             if lesson.taught:
-                reply = row[len(lesson.text.context) - 1 : len(lesson.text) - 1]
+                reply = row[lesson.span]
                 difference = lesson.taught[layer] - (lesson.opposite[layer] if lesson.opposite else reply)
-                reply += lesson.guidance[:, None] * difference
+                reply += guidance[:, None] * difference
         return wanted
 
     def _fit_layer(self, batches: list[_Batch], index: int, rank: int) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tenor.methods.common.reading import read_texts, similar_batches
+from tenor.methods.common.reading import cheapest_batches, read_texts
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded
 from tenor.models.layers import layer_stack, output_projections
-
-_TOKENS_A_PASS = 2048
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,15 @@ class LayerResult:
     features: Tensor
     projected: Tensor
     state: Tensor
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a model holds before each token of a text."""
+
+    # For each layer [tokens, features], on the host.
+    states: list[Tensor]
+    head_input: Tensor
 
 
 class LayerRecorder:
@@ -61,23 +68,23 @@ class LayerRecorder:
             twin.get_submodule(name).register_forward_hook(self._after_projection)
 
     @torch.no_grad()
-    def read(self, tokens: Tensor) -> None:
-        """Run `tokens` [rows, positions], padded on the right, so that `calls` can be run again."""
+    def read(self, tokens: Tensor) -> Tensor:
+        """Run `tokens` [rows, positions], padded on the right, so that `calls` can be run again. The head's input."""
         tokens = tokens.to(self._backbone.model.device)
-        self._backbone(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+        return self._backbone(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0]
 
     @torch.no_grad()
-    def before_each_token(self, texts: Sequence[Encoded]) -> list[list[Tensor]]:
-        """For each text and each layer, the state [tokens, features] before each of the text's tokens, on the host."""
-        found: dict[int, list[Tensor]] = {}
-        for places in similar_batches(texts, _TOKENS_A_PASS):
-            read_texts(self._backbone, batch := [texts[place] for place in places])
+    def before_each_token(self, texts: Sequence[Encoded]) -> list[Reading]:
+        found: dict[int, Reading] = {}
+        for places in cheapest_batches(texts):
+            hidden, _ = read_texts(self._backbone, batch := [texts[place] for place in places])
+            head_inputs = hidden.split([len(text.text) for text in batch])
             by_row = [state.unflatten(0, (len(batch), -1)) for state in self.states]
             # An opening that the texts share was read in a pass of its own.
             skipped = max(map(len, batch)) - 1 - by_row[0].shape[1]
             for row, (place, text) in enumerate(zip(places, batch, strict=True)):
                 span = slice(len(text.context) - 1 - skipped, len(text) - 1 - skipped)
-                found[place] = [state[row, span].to("cpu", copy=True) for state in by_row]
+                found[place] = Reading([state[row, span].to("cpu", copy=True) for state in by_row], head_inputs[row])
         return [found[place] for place in range(len(texts))]
 
     @torch.no_grad()
