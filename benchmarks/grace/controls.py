@@ -20,19 +20,21 @@ def sources(arguments: argparse.Namespace, protocol: str) -> tuple[Path, list[Pa
     return halves[0], [halves[1], *(arguments.data / name / "train.jsonl" for name in ("amazon", "dailydialog"))]
 
 
-def training_result(arguments: argparse.Namespace, protocol: str) -> dict[str, Any]:
-    folder = cache_path(arguments, "controls", protocol, "grace")
-
+def timed_training(arguments: argparse.Namespace, folder: Path, labelled: Path, flags: list[str]) -> dict[str, Any]:
     def train() -> list[dict[str, Any]]:
-        labelled, corpus = sources(arguments, protocol)
-        flags = [f"--corpus={path}" for path in corpus] + ["--set=own_text=false"] * (protocol == "reviews")
-        # The protocols vary I at the paper's own strength, so no level is searched for.
-        flags += ["--set=rule=probabilities", "--set=level=1", "--set=check_samples=0"]
-        model = ["--model", arguments.model, "--device", arguments.device]
-        seconds, memory, _ = measured(*tenor_command("train", labelled, "--method=grace", *flags, *model, "-o", folder))
+        where = ["--model", arguments.model, "--device", arguments.device, "-o", folder]
+        seconds, memory, _ = measured(*tenor_command("train", labelled, "--method=grace", *flags, *where))
         return [{"folder": str(folder), "seconds": seconds, "memory": memory}]
 
     return cached_rows(folder.with_suffix(".result"), train)[0]
+
+
+def training_result(arguments: argparse.Namespace, protocol: str) -> dict[str, Any]:
+    labelled, corpus = sources(arguments, protocol)
+    flags = [f"--corpus={path}" for path in corpus] + ["--set=own_text=false"] * (protocol == "reviews")
+    # The protocols vary I at the paper's own strength, so no level is searched for.
+    flags += ["--set=rule=probabilities", "--set=level=1", "--set=check_samples=0"]
+    return timed_training(arguments, cache_path(arguments, "controls", protocol, "grace"), labelled, flags)
 
 
 def control_folder(arguments: argparse.Namespace, protocol: str) -> Path:

@@ -7,16 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import (
-    SENTIMENT_JUDGE,
-    cache_path,
-    cached_rows,
-    measured,
-    parser,
-    print_table,
-    read_rows,
-    tenor_command,
-)
+from benchmarks.common import SENTIMENT_JUDGE, cache_path, cached_rows, parser, print_table, read_rows
+from benchmarks.grace.controls import timed_training
 from benchmarks.protocols import (
     PROTOCOLS,
     Run,
@@ -32,27 +24,15 @@ from tenor.cli.flags import parse_settings
 
 _ROWS, _GUARD = 3000, 200
 _SENTIMENT = PROTOCOLS["sentiment"]
-ABLATIONS: dict[str, dict[str, Any]] = {
-    "revision": {"revisions": 1},
-    "no-semantic": {"without": "semantic"},
-    "no-representation": {"without": "representation"},
-    "no-debias": {"without": "debias"},
-    "no-fade": {"fade": "off"},
-}
 
 
 def training() -> dict[str, Any]:
-    folder = cache_path(arguments, "controls", "grace-defaults", arguments.set)
-
-    def train() -> list[dict[str, Any]]:
-        labelled = cache_path(arguments, "data", "sst2", _ROWS).with_suffix(".jsonl")
-        cached_rows(labelled, lambda: read_rows(arguments.data / "sst2/train.jsonl", _ROWS))
-        flags = [f"--corpus={arguments.data / arguments.corpus}", *(f"--set={each}" for each in arguments.set)]
-        where = ["--model", arguments.model, "--device", arguments.device, "-o", folder]
-        seconds, memory, _ = measured(*tenor_command("train", labelled, "--method=grace", *flags, *where))
-        return [{"folder": str(folder), "seconds": seconds, "memory": memory}]
-
-    return cached_rows(folder.with_suffix(".result"), train)[0]
+    labelled = cache_path(arguments, "data", "sst2", _ROWS).with_suffix(".jsonl")
+    cached_rows(labelled, lambda: read_rows(arguments.data / "sst2/train.jsonl", _ROWS))
+    flags = [f"--corpus={arguments.data / arguments.corpus}", *(f"--set={each}" for each in arguments.set)]
+    return timed_training(
+        arguments, cache_path(arguments, "controls", "grace-defaults", arguments.set), labelled, flags
+    )
 
 
 def runs() -> Iterator[Run]:
@@ -60,7 +40,7 @@ def runs() -> Iterator[Run]:
     for strength in arguments.strengths:
         yield Run(f"GRACE at strength {strength:g}", control, _GUARD, strength)
     for name in arguments.ablations:
-        yield Run(name, control, _GUARD, options=ABLATIONS.get(name) or parse_settings(name.split(",")))
+        yield Run(name, control, _GUARD, options=parse_settings(name.split(",")))
 
 
 def short_row(run: Run) -> list[str]:
@@ -89,7 +69,7 @@ if __name__ == "__main__":
     flags.add_argument("--corpus", default="amazon/train.jsonl", help="in the data folder")
     flags.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a training option")
     flags.add_argument("--strengths", type=float, nargs="*", default=[1.0], help="of the default control")
-    flags.add_argument("--ablations", nargs="*", default=[], help=f"of {', '.join(ABLATIONS)}, or NAME=VALUE,…")
+    flags.add_argument("--ablations", nargs="*", default=[], metavar="NAME=VALUE,…", help="such as revisions=1")
     arguments = flags.parse_args()
     for part in arguments.parts:
         if part == "training":

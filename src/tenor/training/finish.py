@@ -38,7 +38,7 @@ def finish(run: Run, method_name: str, examples: Examples, trained: Trained[Any]
         chat_template_kwargs=run.chat_format.arguments,
     )
     weights = dict(trained.weights)
-    if examples.texts:
+    if examples.texts and EVIDENCE not in weights:
         weights[EVIDENCE] = token_evidence(examples.texts, head_shape(run.model)[0], tokenizer.all_special_ids)
     draft = Control(record, weights, parts=trained.parts)
 

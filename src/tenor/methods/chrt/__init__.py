@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tenor.control.method import Trained, TrainingJob
+from tenor.interventions.fade import EVIDENCE
 from tenor.interventions.protocols import HeadIntervention
 from tenor.methods.chrt.fitting import fit_transformations
 from tenor.methods.chrt.options import ChrtOptions
@@ -39,7 +40,7 @@ class Chrt(RecipeMethod[ChrtOptions]):
             transformation.scale.fill_(scale)
         evidence = token_evidence(job.texts, head_shape(model)[0], job.tokenizer.all_special_ids)
         guard = resolve_guard(options, dict(zip(texts, evidence.any(1).tolist(), strict=True)))
-        weights = dict(nn.ModuleList(fitted).cpu().state_dict()) | additions.weights()
+        weights = dict(nn.ModuleList(fitted).cpu().state_dict()) | additions.weights() | {EVIDENCE: evidence}
         if len(states.answers) and options.word_weight:
             weights[_GATE] = word_gate(states)
         return Trained(weights, options.model_copy(update={"guard": guard}))

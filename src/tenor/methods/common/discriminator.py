@@ -45,6 +45,9 @@ class DiscriminatorOptions(Options):
     discriminator_learning_rate: Literal["auto"] | Annotated[Number, Field(gt=0, le=1)] = Field(
         "auto", description="The encoder's peak learning rate. 'auto': 3e-5 in full, 3e-4 by LoRA."
     )
+    discriminator_layers: Number = Field(
+        0.5, gt=0, le=1, description="The share of the discriminator's layers to train, from the top."
+    )
     lora_rank: int = Field(8, ge=1, le=1024, description="The rank of a LoRA discriminator.")
 
 
@@ -131,10 +134,9 @@ def fit_prefix_classifier(
 
 
 def train_discriminator(
-    model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]], options: DiscriminatorOptions, layers: float = 1.0
+    model: PreTrainedModel, texts: Mapping[str, Sequence[Encoded]], options: DiscriminatorOptions
 ) -> dict[str, Tensor]:
-    """Its weights. `layers` is the share of the encoder's layers to train, from the top."""
-    encoder = tunable_twin(model, options.discriminator, options.lora_rank, layers)
+    encoder = tunable_twin(model, options.discriminator, options.lora_rank, options.discriminator_layers)
     standardise = measure_standardiser(model, texts)
     weight = nn.Parameter(torch.zeros(len(texts), len(standardise.mean), device=model.device))
     bias = nn.Parameter(torch.zeros(len(texts), device=model.device))
@@ -148,15 +150,16 @@ def train_discriminator(
     )
     weights = with_prefix(tuned_weights(encoder), "encoder.")
     weights |= {"classifier.weight": weight.detach().cpu(), "classifier.bias": bias.detach().cpu()}
-    return weights | standardise.weights("generator_states.")
+    encoders_own = measure_standardiser(encoder, texts)
+    return weights | standardise.weights("generator_states.") | encoders_own.weights("encoder_states.")
 
 
 def restore_discriminator(
-    model: PreTrainedModel, options: DiscriminatorOptions, weights: Mapping[str, Tensor], layers: float = 1.0
+    model: PreTrainedModel, options: DiscriminatorOptions, weights: Mapping[str, Tensor]
 ) -> Discriminator:
     encoder_weights = under_prefix(weights, "encoder.")
     return Discriminator(
-        restore_tuned(model, options.discriminator, options.lora_rank, encoder_weights, layers),
+        restore_tuned(model, options.discriminator, options.lora_rank, encoder_weights, options.discriminator_layers),
         Standardiser(**under_prefix(weights, "generator_states.")),
         weights["classifier.weight"],
         weights["classifier.bias"],

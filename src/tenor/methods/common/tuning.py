@@ -49,9 +49,7 @@ def tunable_twin(model: PreTrainedModel, kind: Tuning, lora_rank: int, layers: f
     Args:
         layers: The share of the layers to train, from the top. The backward pass stops below them.
     """
-    tuned = _unfrozen_twin(model, kind, lora_rank)
-    if layers < 1:
-        _freeze_lower_layers(tuned, layers)
+    tuned = _unfrozen_twin(model, kind, lora_rank, layers)
     for weight in trainable_weights(tuned).values():
         weight.data = weight.data.to(torch.float32, copy=True)
     return tuned
@@ -71,9 +69,7 @@ def restore_tuned(
 ) -> PreTrainedModel:
     # LoRA's random start is overwritten at once, and must not move the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        tuned = _unfrozen_twin(model, kind, lora_rank, weights.keys())
-    if layers < 1:
-        _freeze_lower_layers(tuned, layers)
+        tuned = _unfrozen_twin(model, kind, lora_rank, layers, weights.keys())
     trainable, weights = trainable_weights(tuned), dict(weights)
     for name, weight in trainable.items():
         if weight is tuned.get_input_embeddings().weight and name in weights:
@@ -107,7 +103,7 @@ def under_prefix(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor
 
 
 def _unfrozen_twin(
-    model: PreTrainedModel, kind: Tuning, lora_rank: int, saved: Collection[str] = ()
+    model: PreTrainedModel, kind: Tuning, lora_rank: int, layers: float, saved: Collection[str] = ()
 ) -> PreTrainedModel:
     tuned = frozen_twin(model)
     if kind == "lora":
@@ -117,6 +113,8 @@ def _unfrozen_twin(
         head = {id(weight) for weight in tuned.get_output_embeddings().parameters()}
         for weight in tuned.float().parameters():
             weight.requires_grad_(id(weight) not in head)
+    if layers < 1:
+        _freeze_lower_layers(tuned, layers)
     return tuned
 
 

@@ -2,21 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from tenor.control.method import RetrievalMethod, Trained, TrainingJob
 from tenor.interventions.protocols import LogitsIntervention
 from tenor.methods.common.calibration import calibrate_intervention
-from tenor.methods.common.discriminator import (
-    DiscriminatorOptions,
-    measure_standardiser,
-    resolve_discriminator_auto,
-    restore_discriminator,
-    train_discriminator,
-)
+from tenor.methods.common.discriminator import DiscriminatorOptions, resolve_discriminator_auto, train_discriminator
 from tenor.methods.grace.corpus_checks import check_enough_items, check_fits_memory, check_has_contrast
 from tenor.methods.grace.intervention import GraceIntervention
 from tenor.methods.grace.options import DIVERGENCE, GraceOptions
@@ -38,32 +32,29 @@ class Grace(RetrievalMethod[GraceOptions]):
 
     def train(self, job: TrainingJob[GraceOptions]) -> Trained[GraceOptions]:
         options = resolve_discriminator_auto(job.options, job.model, job.texts)
-        labels, layers = list(job.texts), options.discriminator_layers
         check_enough_items(items := sum(len(passage.text) for passage in job.corpus), options)
         check_fits_memory(items, job.model, options)
 
-        def train() -> dict[str, Tensor]:
-            weights = train_discriminator(job.model, job.texts, options, layers)
-            encoder = restore_discriminator(job.model, options, weights, layers).encoder
-            return weights | measure_standardiser(encoder, job.texts).weights("encoder_states.")
-
         settings = options.model_dump(include={*DiscriminatorOptions.model_fields} - {"guard"})
-        weights = job.checkpoints.train("discriminator", [list(job.texts.values()), settings, layers], train)
-        trained = Trained({name: tensor.clone() for name, tensor in weights.items()}, options)
-        check_has_contrast(job.corpus, restore_encoders(trained, job.model).discriminator, labels, options)
-        trained = self.add_corpus(trained, job.model, job.corpus, job.checkpoints)
+        train = partial(train_discriminator, job.model, job.texts, options)
+        stored = job.checkpoints.train("discriminator", [list(job.texts.values()), settings], train)
+        trained = Trained({name: tensor.clone() for name, tensor in stored.items()}, options)
+        labels, encoders = list(job.texts), restore_encoders(trained, job.model)
+        check_has_contrast(job.corpus, encoders.discriminator, labels, options)
+        parts = grow({}, job.corpus, encoders, digest(trained.weights), options, job.checkpoints)
+        trained = replace(trained, parts=parts)
         if options.rule == "states" and options.alpha == "auto":
-            probe = options.model_copy(update={"alpha": 1.0, **self.untruncated})
-            intervention = GraceIntervention(Retriever(replace(trained, options=probe), labels, job.model))
+            probe = replace(trained, options=options.model_copy(update={"alpha": 1.0, **self.untruncated}))
             # The closing check names a label that has too few items.
-            intervention.retriever.scarce.clear()
+            intervention = GraceIntervention(Retriever(probe, labels, job.model), warnings={})
             alpha = calibrate_intervention(intervention, 1.0, job.model, job.texts, DIVERGENCE)
             trained = replace(trained, options=options.model_copy(update={"alpha": alpha}))
         return trained
 
     def bind(self, trained: Trained[GraceOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
         check_enough_items(len(Repository(trained.parts)), trained.options)
-        return GraceIntervention(Retriever(trained, labels, model))
+        retriever = Retriever(trained, labels, model)
+        return GraceIntervention(retriever, scarcity_warnings(retriever.repository, labels, trained.options.threshold))
 
     def stored_corpus(self, trained: Trained[GraceOptions]) -> Iterable[Encoded]:
         return (passage for shard in Repository(trained.parts).shards for passage in passages_of(shard))

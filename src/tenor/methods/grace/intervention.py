@@ -18,8 +18,10 @@ from tenor.runtime.errors import warn
 
 
 class GraceIntervention(LogitsIntervention):
-    def __init__(self, retriever: Retriever) -> None:
-        self.retriever = retriever
+    """`warnings` holds what to tell a user who steers toward one of its labels."""
+
+    def __init__(self, retriever: Retriever, warnings: Mapping[str, str]) -> None:
+        self.retriever, self.warnings = retriever, warnings
         if retriever.options.revisions_made:
             self.helpers, self.revision_option = [retriever.encoders.discriminator.encoder], "revisions"
 
@@ -66,10 +68,10 @@ class _RetrievalState(LogitsState):
         self._interventions = list(strengths)
         self._retrievers = [intervention.retriever for intervention in strengths]
         self._rule = RULES[self._retrievers[0].options.rule]
-        for retriever, by_row in zip(self._retrievers, strengths.values(), strict=True):
-            for label, is_wanted in zip(retriever.labels, _net(by_row).any(0).tolist(), strict=True):
-                if is_wanted and label in retriever.scarce:
-                    warn(retriever.scarce[label])
+        for intervention, by_row in strengths.items():
+            for label, is_wanted in zip(intervention.retriever.labels, _net(by_row).any(0).tolist(), strict=True):
+                if is_wanted and label in intervention.warnings:
+                    warn(intervention.warnings[label])
         self._judges = {
             each: Judge(each.encoders.discriminator) for each in self._retrievers if each.options.revisions_made
         }
@@ -96,8 +98,9 @@ class _RetrievalState(LogitsState):
 
     def revise(self, step: Step, drawn: Tensor, resample: Resample) -> Tensor:
         """Each rejected token is drawn again, and the draw that the unchanged discriminators like best is kept."""
-        weights = [self._weight(row.aims, is_revision=True) for row in self._rows]
-        if not self._judges or not any(weights):
+        if not self._judges:
+            return drawn
+        if not any(weights := [self._weight(row.aims, is_revision=True) for row in self._rows]):
             return drawn
         kept = torch.cat([step.tokens, drawn[:, None].to(step.tokens.device)], 1)
         mask = torch.nn.functional.pad(step.mask, (0, 1), value=1)

@@ -30,6 +30,7 @@ _PAPERS_DEFAULTS = {
     "corpus_tokens": 120_000,
     "discriminator_layers": 1.0,
     "revisions": 1,
+    "check_samples": 24,
     "guard": None,
     "fade": None,
 }
@@ -42,9 +43,6 @@ class GraceOptions(DiscriminatorOptions, CorpusOptions):
     )
     token_budget: int = Field(40_000, ge=1, description="Most labelled tokens to train on, shared by the labels.")
     corpus_tokens: int = Field(32_000, ge=1, description="Most tokens of the corpus to use. The rest is left out.")
-    discriminator_layers: Number = Field(
-        0.5, gt=0, le=1, description="The share of the discriminator's layers to train, from the top."
-    )
     exact_items: int = Field(
         50_000,
         ge=1000,

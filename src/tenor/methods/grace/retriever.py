@@ -30,7 +30,7 @@ _SCARCE_SHARE = 0.02
 
 
 def restore_encoders(trained: Trained[GraceOptions], model: PreTrainedModel) -> Encoders:
-    discriminator = restore_discriminator(model, trained.options, trained.weights, trained.options.discriminator_layers)
+    discriminator = restore_discriminator(model, trained.options, trained.weights)
     attributed = Standardiser(**under_prefix(trained.weights, "encoder_states."))
     return Encoders(model, discriminator, {"semantic": discriminator.standardise, "attributed": attributed})
 
@@ -53,7 +53,6 @@ class Retriever:
         self.repository = Repository(trained.parts)
         self.encoders = restore_encoders(trained, model)
         self.head = Head(model)
-        self.scarce = scarcity_warnings(self.repository, labels, self.options.threshold)
         self._attributes_of = WeakKeyDictionary({self.repository: self.repository.attributes})
         self._projecting = threading.Lock()
 
