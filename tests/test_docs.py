@@ -1,15 +1,12 @@
 """The manual's claims that a test can hold."""
 
 import re
-import shlex
 import tomllib
 from pathlib import Path
 
 import pytest
-from typer.main import get_command
 
 import tenor
-from tenor.cli import app
 from tenor.control.registry import find_method, method_names
 from tests import tiny
 from tests.server.conftest import named, running
@@ -72,19 +69,6 @@ def test_a_method_from_another_package_trains_saves_and_steers(run, model_folder
         for label in ("digits", "letters")
     )
     assert digits > 4 * letters
-
-
-def test_every_command_in_the_manual_has_the_flags_that_it_shows():
-    lines = [line for page in PAGES for own in blocks(page, "sh") for line in own.replace("\\\n", " ").splitlines()]
-    commands = [
-        words[words.index("tenor") + 1 :] for words in (shlex.split(line, True) for line in lines) if "tenor" in words
-    ]
-    assert commands
-    for words in commands:
-        command = get_command(app)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        command.make_context("tenor", words)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

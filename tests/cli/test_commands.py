@@ -3,12 +3,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
 import tenor
 from tenor.cli.show import show_samples, show_side_by_side
 from tests import tiny
+from tests.exporting.steers import random_control
 
 
 @pytest.fixture
@@ -39,6 +41,24 @@ def test_train_then_inspect_then_generate(run, data_file, model_folder, tmp_path
 def test_compare_shows_both_sides(run, control_folder):
     status, out, _ = run("generate", "Hi", "--control", control_folder, "--toward", "digits=2", "--compare")
     assert status == 0 and "Base model" in out and "Steered toward digits ×2" in out and out.count("│ Hi") == 2
+
+
+@pytest.mark.parametrize(
+    ("context", "flags", "tokens"), [(2048, [], 160), (2048, ["--no-chat"], None), (128, [], None)]
+)
+def test_a_comparison_of_replies_has_room_for_their_endings(run, tmp_path, context, flags, tokens):
+    model = tiny.model("llama", max_position_embeddings=context)
+    model.save_pretrained(tmp_path / "model")
+    tiny.tokenizer(chat=True).save_pretrained(tmp_path / "model")
+    random_control(model).save_pretrained(tmp_path / "control")
+    command = ["generate", "Hi", "--model", tmp_path / "model", "--control", tmp_path / "control", "--toward", "pirate"]
+    with patch("tenor.generate", wraps=tenor.generate) as generate:
+        assert run(*command, "--chat", *flags, "--compare")[0] == 0
+    assert {call.kwargs.get("max_new_tokens") for call in generate.call_args_list} == {tokens}
+
+
+def test_no_summary_in_the_list_of_commands_is_cut_short(run):
+    assert "..." not in run("--help")[1].partition("Commands:")[2]
 
 
 def test_with_no_control_the_base_model_runs(run, model_folder, model, tokenizer, tmp_path):

@@ -229,7 +229,7 @@ def test_a_model_that_ignores_the_description_is_said_to():
         ({"method": "chrt"}, "Only the method layers"),
         ({"prompts": ["a" * 300]}, "No prompt fits"),
         ({"options": {"token_budget": 9000}}, "set round_tokens"),
-        ({"options": {"epochs": 2}}, "fits in one step"),
+        ({"options": {"epochs": 2}}, "fitted in one step"),
         ({"options": {"writer": "any/model"}}, "not trained as a chat"),
         ({"options": {"fade": 1}}, "one constant strength"),
         ({"describe": None, "label": None, "teacher": 3}, "teacher must be a control"),

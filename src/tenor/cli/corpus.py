@@ -18,10 +18,10 @@ app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Grow the corpus o
 @app.command()
 def add(
     control: Annotated[Path, Argument(metavar="DIR", help="The folder of a grace control.")],
-    corpus: Annotated[list[str], Argument(metavar="FILE...", help="Unlabelled text, in any form that train reads.")],
+    corpus: Annotated[list[str], Argument(metavar="FILE", help="Unlabelled text, in any form that train reads.")],
     text_column: flags.TextColumn = None,
     max_tokens: Annotated[
-        int | None, Option(metavar="N", min=1, help="Add a random sample of about this size. Unset: all of it.")
+        int | None, Option(metavar="N", min=1, help="Add a random sample of about this size. Default: all of it.")
     ] = None,
     model: flags.Model = None,
     encoding: flags.Encoding = None,

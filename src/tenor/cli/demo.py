@@ -28,7 +28,7 @@ _REPLY: dict[str, Any] = {"max_new_tokens": 80, "temperature": 0.7, "top_p": 0.9
 
 def demo(
     model: Annotated[
-        str | None, Option(metavar="M", help=f"The model to steer. Unset: {_MODEL}, or with --chat {_CHAT_MODEL}.")
+        str | None, Option(metavar="M", help=f"The model to steer. Default: {_MODEL}, or with --chat {_CHAT_MODEL}.")
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Teach a chat model a voice from one sentence instead.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Keep the control here.")] = None,

@@ -25,7 +25,7 @@ def inspect(
         str | None, Option(metavar="REV", help="A branch, tag or commit of a control on the Hub.")
     ] = None,
 ) -> None:
-    """Show what a control is and how it did in training, or how training would read a file of data."""
+    """Show what a control is, or how a file of data is read."""
     if _is_data(Path(source).expanduser()):
         return show_data(read_examples(source, text_column, label_column, prompt_column, encoding), as_json)
     folder = locate(source, revision)
@@ -64,7 +64,7 @@ def _is_data(path: Path) -> bool:
     return path.name != MANIFEST and (path.exists() or is_named_like_data(path))
 
 
-def methods(name: Annotated[str | None, Argument(metavar="[NAME]", help="A method's name.")] = None) -> None:
+def methods(name: Annotated[str | None, Argument(metavar="NAME", help="A method's name.")] = None) -> None:
     """List the methods, or one method's options."""
     from tenor.control.registry import find_method, method_names
 
@@ -80,7 +80,7 @@ def methods(name: Annotated[str | None, Argument(metavar="[NAME]", help="A metho
     return show_table(["Option", "Default", "Set in", "Meaning"], rows)
 
 
-def presets(name: Annotated[str | None, Argument(metavar="[NAME]", help="A preset's name.")] = None) -> None:
+def presets(name: Annotated[str | None, Argument(metavar="NAME", help="A preset's name.")] = None) -> None:
     """List the presets, or print one's file to copy and change."""
     if name is not None:
         read_preset(path := find_preset(name))

@@ -18,7 +18,7 @@ from tenor.runtime.logging import logger, printable
 
 
 def evaluate(
-    files: Annotated[list[str], Argument(metavar="FILE.jsonl...", help="Samples, each with a prompt and a text.")],
+    files: Annotated[list[str], Argument(metavar="FILE.jsonl", help="Samples, each with a prompt and a text.")],
     judge: flags.Judge,
     label: flags.Label,
     perplexity_model: flags.PerplexityModel = defaults.PERPLEXITY_MODEL,
@@ -32,7 +32,10 @@ def evaluate(
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
-    """Measure control, soundness, fluency and diversity, of one file or several side by side."""
+    """Score files of samples with a judge.
+
+    It also measures how sound, fluent and varied they are. Several files are shown side by side.
+    """
     with joined() as is_main:
         reports = tenor.evaluate(
             files,
@@ -79,7 +82,7 @@ def judge(
     encoding: flags.Encoding = None,
     device: flags.Device = "auto",
 ) -> None:
-    """Train a judge from labelled texts, and report its accuracy on held-out rows."""
+    """Train a classifier to judge samples with. It reports its accuracy on held-out rows."""
     if not 0 < learning_rate <= 1:
         raise TenorError(f"--learning-rate must be above 0 and at most 1, not {learning_rate}.")
 

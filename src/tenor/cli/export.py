@@ -47,7 +47,10 @@ def export(
         str | None, Option(metavar="KEY", envvar="TENOR_ENGINE_KEY", help="With --check, the engine's key.")
     ] = None,
 ) -> None:
-    """Write a steer as a checkpoint or an adapter that runs without Tenor, or check an engine that runs one."""
+    """Export a steer for another engine.
+
+    It writes a checkpoint or an adapter that runs without Tenor. With --check, it tests an engine that runs one.
+    """
     if check is None:
         if served_as or extra_body:
             raise TenorError("--served-as and --extra-body go with --check URL.")

@@ -9,17 +9,17 @@ from typer import Argument, Option
 from tenor.runtime.errors import TenorError
 
 DATA_HELP = "CSV, TSV, JSON, JSON Lines, Parquet, Excel, text files, a folder or a Hub dataset."
-Data = Annotated[list[str], Argument(metavar="DATA...", help=DATA_HELP)]
+Data = Annotated[list[str], Argument(metavar="DATA", help=DATA_HELP)]
 TextColumn = Annotated[str | None, Option(metavar="C", help="The column of texts, if it has no usual name.")]
 PromptColumn = Annotated[str | None, Option(metavar="C", help="The column of prompts that texts answer.")]
 LabelColumn = Annotated[str | None, Option(metavar="C", help="The column of labels, if it has no usual name.")]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="Of the text files, such as cp1252. Unset: UTF-8.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The files' encoding, such as cp1252. Default: UTF-8.")]
 Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit of the model on the Hub.")]
 TemplateArguments = Annotated[
     list[str] | None,
     Option("--template-argument", metavar="NAME=VALUE", help="For the chat template, such as enable_thinking=false."),
 ]
-Device = Annotated[str, Option(metavar="D", help="cpu, cuda, mps, auto for the best at hand, balanced for all GPUs.")]
+Device = Annotated[str, Option(metavar="D", help="cpu, cuda, mps, auto (the best at hand) or balanced (all GPUs).")]
 Dtype = Annotated[str, Option(metavar="T", help="float32, bfloat16, float16, or auto for the best at hand.")]
 Quantize = Annotated[str | None, Option(metavar="Q", help="nf4 loads the model in 4 bits, through bitsandbytes.")]
 Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same result.")]
@@ -36,17 +36,19 @@ Toward = Annotated[
     list[str] | None, Option(metavar="LABEL[=STRENGTH]", help="Steer toward a label, by default at 1. Repeatable.")
 ]
 AwayFrom = Annotated[list[str] | None, Option(metavar="LABEL[=STRENGTH]", help="Steer away from a label. Repeatable.")]
-Model = Annotated[str | None, Option(metavar="M", help="A Hub id or a folder. By default, the control's own model.")]
+Model = Annotated[str | None, Option(metavar="M", help="A Hub id or a folder. Default: the control's own model.")]
 SamplesAPrompt = Annotated[int, Option("-n", metavar="N", min=1, help="Samples for each prompt.")]
-MaxNewTokens = Annotated[int | None, Option(metavar="N", help="The longest continuation. Unset: the model's, or 50.")]
+MaxNewTokens = Annotated[int | None, Option(metavar="N", help="The longest continuation. Default: the model's, or 50.")]
 MinNewTokens = Annotated[int | None, Option(metavar="N", help="The shortest continuation.")]
-Temperature = Annotated[float | None, Option(metavar="T", help="0 is greedy.")]
-TopK = Annotated[int | None, Option(metavar="K", help="0 turns top-k off. Unset: the model's, or 50.")]
-TopP = Annotated[float | None, Option(metavar="P", help="Nucleus sampling. 1 turns it off.")]
+Temperature = Annotated[float | None, Option(metavar="T", help="Higher is more random. 0 always takes the likeliest.")]
+TopK = Annotated[
+    int | None, Option(metavar="K", help="Draw from the K likeliest tokens, or all if 0. Default: the model's, or 50.")
+]
+TopP = Annotated[float | None, Option(metavar="P", help="Draw from the likeliest tokens that add up to P. 1 is all.")]
 RepetitionPenalty = Annotated[float | None, Option(metavar="R", help="Above 1, used tokens become less likely.")]
 Guard = Annotated[str, Option(metavar="auto|off|K", help="Keep the steer to the base model's K likeliest tokens.")]
 Chat = Annotated[
-    bool | None, Option("--chat/--no-chat", help="Use the chat template. Unset: if the control trained with it.")
+    bool | None, Option("--chat/--no-chat", help="Use the chat template. Default: if the control trained with it.")
 ]
 System = Annotated[
     str | None, Option(metavar="TEXT", help="A system prompt. With no chat template, it opens each prompt.")

@@ -22,9 +22,12 @@ from tenor.runtime.atomic_files import check_output_file, write_json_lines
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
 
+# Replies are compared by their length and their endings too, so they get more room than a sample usually does.
+_COMPARED_REPLY_TOKENS, _ROOMY_CONTEXT = 160, 2048
+
 
 def generate(
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue. It may be empty.")] = None,
+    prompt: Annotated[str | None, Argument(metavar="PROMPT", help="The text to continue. It may be empty.")] = None,
     prompts: Annotated[
         str | None, Option(metavar="FILE", help="A text file with a prompt a line, or a table with a prompt column.")
     ] = None,
@@ -41,7 +44,9 @@ def generate(
     repetition_penalty: flags.RepetitionPenalty = None,
     guard: flags.Guard = "auto",
     settings: flags.Settings = None,
-    seed: Annotated[int | None, Option(metavar="S", help="The same seed gives the same text. Unset: fresh.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="S", help="The same seed gives the same text. Default: a new one each time.")
+    ] = None,
     chat: flags.Chat = None,
     system: flags.System = None,
     compare: Annotated[bool, Option("--compare", help="Show the base model's text beside the steered.")] = False,
@@ -86,6 +91,7 @@ def generate(
         from tenor.control.binding import uses_chat
         from tenor.engine.bulk import BulkJob, generate_to_file
         from tenor.engine.sampling_params import SamplingParams
+        from tenor.models.loading import context_length
 
         sampling = sampling_arguments(max_new_tokens, min_new_tokens, temperature, top_k, top_p, repetition_penalty)
         loaded = load_controls(controls or [], options)
@@ -94,6 +100,9 @@ def generate(
         arguments = parse_template_arguments(steer, template_arguments)
         base, tokenizer = load_base(loaded, model, device, dtype, revision, quantize)
         chat = uses_chat(steer, has_template := ChatFormat(tokenizer).has_template, system, chat)
+        has_length = max_new_tokens is not None or min_new_tokens or base.generation_config.max_new_tokens
+        if compare and chat and not has_length and (context_length(base) or _ROOMY_CONTEXT) >= _ROOMY_CONTEXT:
+            sampling["max_new_tokens"] = _COMPARED_REPLY_TOKENS
         if output and writing and not compare:
             resolved, (_, work) = SamplingParams.resolve(sampling, base.generation_config), writing
             job = BulkJob(

@@ -68,10 +68,10 @@ def hardest(
     keep: Annotated[int, Option(metavar="N", min=1, help="How many prompts to keep.")] = 100,
     rest: Annotated[Path | None, Option(metavar="FILE.jsonl", help="Write the other rows here, to train on.")] = None,
     n: flags.SamplesAPrompt = 25,
-    max_new_tokens: flags.MaxNewTokens = 25,
+    max_new_tokens: Annotated[int, Option(metavar="N", help="The longest continuation.")] = 25,
     min_new_tokens: flags.MinNewTokens = None,
     temperature: flags.Temperature = None,
-    top_k: flags.TopK = 0,
+    top_k: Annotated[int, Option(metavar="K", help="Draw from the K likeliest tokens, or all if 0.")] = 0,
     top_p: flags.TopP = 0.8,
     repetition_penalty: flags.RepetitionPenalty = 1.2,
     chat: Annotated[bool, Option("--chat/--no-chat", help="Use the chat template.")] = False,
@@ -87,7 +87,7 @@ def hardest(
     for target in filter(None, (output, rest)):
         check_output_file(target, [prompts])
     if rest and rest.resolve() == output.resolve():
-        raise TenorError("--rest and -o name one file. Name two.")
+        raise TenorError("--rest and -o are the same file. Name two different ones.")
     rows = list(read_prompt_rows(prompts, encoding))
     if keep > len(rows):
         raise TenorError(f"{prompts} has {len(rows):,} prompts, fewer than --keep {keep:,}. Lower --keep.")

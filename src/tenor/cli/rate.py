@@ -24,7 +24,7 @@ _SHEET_ENDINGS = {".xlsx", ".xls", ".ods", ".csv", ".tsv"}
 
 @app.command()
 def sheets(
-    files: Annotated[list[str], Argument(metavar="FILE.jsonl...", help="Each system's samples of the same prompts.")],
+    files: Annotated[list[str], Argument(metavar="FILE.jsonl", help="Each system's samples of the same prompts.")],
     label: Annotated[str, Option(metavar="L", help="The attribute to ask about, such as positive.")],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder for the sheets and key.")],
     raters: Annotated[int, Option(metavar="N", min=1, max=1000, help="How many sheets to write.")] = 3,
@@ -59,7 +59,7 @@ def sheets(
 def report(
     study: Annotated[Path, Argument(metavar="DIR", help="The folder that `tenor rate sheets` wrote.")],
     filled: Annotated[
-        list[Path] | None, Argument(metavar="[SHEET]...", help="One filled sheet a rater. Unset: those in DIR.")
+        list[Path] | None, Argument(metavar="SHEET", help="One filled sheet a rater. Default: those in DIR.")
     ] = None,
     as_json: flags.Json = False,
     encoding: flags.Encoding = None,

@@ -22,7 +22,7 @@ def serve(
     no_api_key: Annotated[bool, Option("--no-api-key", help="Listen beyond this machine with no key.")] = False,
     owner_key: Annotated[
         str | None,
-        Option(metavar="KEY", envvar="TENOR_OWNER_KEY", help="Shows descriptions and corpora. Unset: a random one."),
+        Option(metavar="KEY", envvar="TENOR_OWNER_KEY", help="Shows descriptions and corpora. Default: a random one."),
     ] = None,
     allow_host: Annotated[
         list[str] | None, Option(metavar="NAME", help="A name that clients reach the server by. Repeatable.")
@@ -31,17 +31,17 @@ def serve(
         list[str] | None, Option(metavar="URL", help="Another site whose pages may call the server. Repeatable.")
     ] = None,
     batch_size: Annotated[
-        int | None, Option(metavar="N", min=1, help="Most samples in progress. Unset: as many as a step has tokens.")
+        int | None, Option(metavar="N", min=1, help="Most samples in progress. Default: as many as a step has tokens.")
     ] = None,
     cache_mib: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="Memory for the samples in progress. Unset: a share of what is free."),
+        Option(metavar="N", min=1, help="Memory for the samples in progress. Default: a share of what is free."),
     ] = None,
     max_queue: Annotated[int, Option(metavar="N", min=1, help="Most requests that wait.")] = _USUAL.queue,
     max_samples: Annotated[int, Option(metavar="N", min=1, help="Most samples a request.")] = _USUAL.samples,
     max_prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest prompt.")] = _USUAL.prompt_tokens,
     max_new_tokens: Annotated[
-        int | None, Option(metavar="N", min=1, help="The longest reply. Unset: what fits the model's context.")
+        int | None, Option(metavar="N", min=1, help="The longest reply. Default: what fits the model's context.")
     ] = None,
     max_body_bytes: Annotated[int, Option(metavar="N", min=1, help="The largest request.")] = _USUAL.body_bytes,
     shutdown_seconds: Annotated[

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def sweep(
     controls: Annotated[list[str], Option("--control", metavar="DIR", help="A control to sweep. Repeatable.")],
     strict: Annotated[bool, Option("--strict", help="Exit with status 1 unless strength 1 passes.")] = False,
-    prompts: Annotated[str | None, Option(metavar="FILE", help="Your own prompts. Unset: built-in ones.")] = None,
+    prompts: Annotated[str | None, Option(metavar="FILE", help="Your own prompts. Default: built-in ones.")] = None,
     judges: Annotated[
         list[str] | None,
         Option("--judge", metavar="J", help="A classifier, a chat model or a URL: one for all controls, or one each."),
@@ -30,20 +30,20 @@ def sweep(
     away_from: flags.AwayFrom = None,
     labels: Annotated[
         list[str] | None,
-        Option("--label", metavar="L", help="The judge's name for the steer's label, if it differs. As for --judge."),
+        Option("--label", metavar="L", help="The judge's name for the label, if it differs. One, or one each."),
     ] = None,
     strengths: Annotated[
-        str | None, Option(metavar="S,S,...", help="The strengths to try. Unset: from 0.5 to 1.5.")
+        str | None, Option(metavar="S,S,...", help="The strengths to try. Default: from 0.5 to 1.5.")
     ] = None,
     perplexity_budget: Annotated[
         float | None,
-        Option(metavar="RATIO", help="The most perplexity to accept, over the base model's. With a classifier: 1.25."),
+        Option(metavar="RATIO", help="The most perplexity to accept, as a multiple of the base's. Default: 1.25."),
     ] = None,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE.html", help="The report.")] = Path("sweep.html"),
     max_prompts: Annotated[int, Option(metavar="N", min=1, help="Use at most the first N prompts.")] = 100,
     model: flags.Model = None,
     against_prompt: Annotated[
-        str | None, Option(metavar="TEXT", help="A system prompt to compare with. Unset: any description.")
+        str | None, Option(metavar="TEXT", help="A system prompt to compare with. Default: the control's description.")
     ] = None,
     questions: Annotated[
         str | None, Option(metavar="FILE", help="Rows with a prompt and its answers, to count the right replies.")
@@ -72,8 +72,9 @@ def sweep(
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
 ) -> None:
-    """Measure what a control gains and what it costs, say whether it is fit to ship, and recommend a strength.
+    """Check what a control gains and what it costs.
 
+    It says whether the control is fit to ship, and recommends a strength.
     With classifiers for two controls of different attributes, it also measures their mixes.
     """
     tried, guard_setting = None if strengths is None else _parse_strengths(strengths), flags.parse_guard(guard)

@@ -17,9 +17,9 @@ from tenor.runtime.progress import duration
 
 def train(
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to save the control in.")],
-    data: Annotated[list[str] | None, Argument(metavar="[DATA]...", help=flags.DATA_HELP)] = None,
+    data: Annotated[list[str] | None, Argument(metavar="DATA", help=flags.DATA_HELP)] = None,
     model: Annotated[
-        str | None, Option(metavar="M", help="The model to steer: a Hub id or a folder. Unset: the teacher's.")
+        str | None, Option(metavar="M", help="The model to steer: a Hub id or a folder. Default: the teacher's.")
     ] = None,
     method: Annotated[
         str | None, Option(metavar="NAME", help="One of `tenor methods`. Default: chrt for DATA, otherwise layers.")
@@ -45,11 +45,11 @@ def train(
         str | None, Option(metavar="J", help="A classifier that labels DATA, or with no DATA the model's own samples.")
     ] = None,
     label: Annotated[
-        str | None, Option(metavar="L", help="The described voice's name, or the judge's label to learn.")
+        str | None, Option(metavar="L", help="With --describe, a name for the voice. With --judge, its label to learn.")
     ] = None,
     confidence: Annotated[float, Option(metavar="P", help="Keep the texts that the judge is this sure of.")] = 0.9,
     prompts: Annotated[
-        str | None, Option(metavar="FILE", help="What the model's own samples continue or answer.")
+        str | None, Option(metavar="FILE", help="Your own prompts to practise on, or for --judge to label replies to.")
     ] = None,
     settings: flags.Settings = None,
     seed: flags.Seed = 0,
@@ -61,7 +61,10 @@ def train(
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
 ) -> None:
-    """Train a control from a description, a preset, labelled texts or another control. A killed run resumes."""
+    """Train a control.
+
+    It learns from a description, a preset, labelled texts or another control. If it is killed, run it again to resume.
+    """
     started = time.monotonic()
     options = flags.parse_settings(settings)
     check_target(output.expanduser())

@@ -62,7 +62,7 @@ _SOURCE = "expert_model."
 
 class DExpertsOptions(GuiderOptions):
     expert_model: str | None = Field(
-        None, description="A smaller model with the same tokenizer to make the experts from. Unset: the base model."
+        None, description="A smaller model with the same tokenizer to make the experts from. Default: the base model."
     )
     alpha: Calibrated = calibrated_field("α: the experts' weight")
     truncation: Number = generation_option(

@@ -132,7 +132,7 @@ def teacher_of(voice: Voice, job: TrainingJob[LayersOptions]) -> DescriptionTeac
     """Refuses a description that the model does not respond to."""
     chat, writer = bool(job.options.chat), job.options.writer
     if writer and not chat:
-        raise TenorError("A writer gives examples of a chat's replies, and this model is not trained as a chat.")
+        raise TenorError("The option writer needs a chat model, and this one is not trained as a chat. Leave it out.")
     teacher = DescriptionTeacher(voice, job.model, job.chat_format, chat)
     room, ends = teacher.room, end_tokens(job.model, job.chat_format, chat)
     params = SamplingParams(max_new_tokens=max(1, min(_PROBE_TOKENS, room // 4)), eos_token_id=ends)

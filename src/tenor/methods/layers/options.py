@@ -53,8 +53,10 @@ class LayersOptions(Options):
 
     def check_apply_to(self, examples: str) -> None:
         if examples != "voice" and (idle := sorted({"writer", "guidance", "remark_tokens"} & self.model_fields_set)):
-            raise TenorError(f"Option {idle[0]} is for training with --describe. Leave it out.")
+            raise TenorError(f"Option {idle[0]} is for training with --describe or --preset. Leave it out.")
         if examples == "voice" and (idle := sorted({"epochs", "learning_rate"} & self.model_fields_set)):
-            raise TenorError(f"Option {idle[0]} is of no use with --describe, which fits in one step. Leave it out.")
+            raise TenorError(
+                f"Option {idle[0]} is of no use with a description, which is fitted in one step. Leave it out."
+            )
         if examples != "texts" and (idle := sorted({"token_budget", "max_length"} & self.model_fields_set)):
             raise TenorError(f"Option {idle[0]} is for labelled data. Here, set round_tokens or reply_tokens instead.")

@@ -37,7 +37,7 @@ class Description(Source):
         voice, context = self._voice, context_length(run.model)
         if context and (length := len(plain_tokens(run.chat_format.tokenizer, voice.description))) > context // 4:
             raise TenorError(
-                f"The description has {length:,} tokens, and may fill a quarter of this model's context: "
+                f"The description has {length:,} tokens, and the limit is a quarter of this model's context: "
                 f"{context // 4:,}. Shorten it."
             )
         labels, summary = {f"not {voice.label}": 0, voice.label: 0}, DataSummary(described_as=voice.description)

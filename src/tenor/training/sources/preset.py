@@ -15,6 +15,7 @@ from tenor.training.sources.source import Arguments, Examples, Reading
 
 class FromPreset(Description):
     chosen_by, takes = "preset", ("label", "prompts", "system")
+    advice = " To change a preset, copy it with `tenor presets NAME > mine.toml`, and train with --preset mine.toml."
 
     def __init__(self, arguments: Arguments, reading: Reading) -> None:
         path = find_preset(arguments.preset)
@@ -32,5 +33,7 @@ class FromPreset(Description):
                 "A preset changes how an assistant replies, and this model has no chat template. Use its Instruct or "
                 "Chat version, or train from labelled texts."
             )
+        if options.chat is False:
+            raise TenorError("A preset changes how an assistant replies, so it trains as a chat. Leave chat=false out.")
         found = super().examples(run, method, options)
         return replace(found, summary=found.summary.model_copy(update={"measure": self._measure}))

@@ -70,6 +70,8 @@ class Source(ABC):
     takes: ClassVar[tuple[str, ...]]
     gives: ClassVar[ExampleKind]
     usual_method: ClassVar[str]
+    # Ends the message about an argument that it has no use for.
+    advice: ClassVar[str] = ""
     # A control whose model, template arguments and use of chat are the defaults.
     inherits_from: Control | None = None
 
