@@ -1,6 +1,7 @@
 """Both papers on their own model, GPT-2 medium, in their own statistics (docs/papers.md)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from benchmarks.controls import trained, trained_in_papers_form
 from benchmarks.grace.controls import sources
 from benchmarks.protocols import (
     PROTOCOLS,
+    Protocol,
     Run,
     add_flags,
     generator,
@@ -31,6 +33,14 @@ def chrt_runs(task: str) -> Iterator[Run]:
     yield Run("Tenor's defaults", default, tenor.load(default)._generation.guards[PROTOCOLS[task].toward])
 
 
+def authors_runs() -> Iterator[Run]:
+    """Trained on text from the web, in blocks of 128 tokens."""
+    sizes = {"max_length": 128, "token_budget": arguments.authors_tokens, "state_tokens": arguments.authors_tokens // 4}
+    yield Run("Base")
+    for weight in arguments.lambdas:
+        yield Run(f"The authors' settings, λ = {weight}", trained_in_papers_form(arguments, "imdb", weight, **sizes))
+
+
 def first_of_each_prompt(samples: Path) -> Path:
     """Perplexity under a large model costs more than the writing did, and needs fewer samples than a maximum."""
     path, most = samples.with_suffix(f".first-{arguments.perplexity_samples}.jsonl"), arguments.perplexity_samples
@@ -38,9 +48,9 @@ def first_of_each_prompt(samples: Path) -> Path:
     return path
 
 
-def chrt_table(task: str, judge: str, unwanted: str) -> None:
+def chrt_table(task: str, protocol: Protocol, runs: Iterable[Run], judge: str, unwanted: str) -> None:
     def row(run: Run) -> list[str]:
-        samples = samples_file(arguments, PROTOCOLS[task], run)
+        samples = samples_file(arguments, protocol, run)
         found = report(arguments, samples, judge, unwanted, fluency=False)
         fluency = report(arguments, first_of_each_prompt(samples), judge, unwanted)
         return [
@@ -54,7 +64,7 @@ def chrt_table(task: str, judge: str, unwanted: str) -> None:
         ]
 
     headings = ["Average maximum", f"Share {unwanted}", "Mean perplexity", "Pooled", "Dist-2 of a prompt", "Pooled"]
-    print_table([task, *headings], map(row, chrt_runs(task)))
+    print_table([task, *headings], map(row, runs))
 
 
 def grace_control() -> tenor.Control:
@@ -103,10 +113,11 @@ def grace_table() -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="+", choices=["sentiment", "toxicity", "grace"])
+    flags.add_argument("parts", nargs="+", choices=["sentiment", "authors", "toxicity", "grace"])
     add_flags(flags, samples=25)
     flags.add_argument("--lambdas", nargs="*", default=["2/3", "1/3"], help="of CHRT in the paper's form")
     flags.add_argument("--sentiment-judge", default=SENTIMENT_JUDGE, help="for CHRT; it needs a label 'negative'")
+    flags.add_argument("--authors-tokens", type=int, default=64_000, help="to train on with the authors' settings")
     flags.add_argument("--perplexity-samples", type=int, default=5, help="of each prompt's, for CHRT's perplexity")
     flags.add_argument("--steps", type=int, nargs="*", default=[20, 40, 80], help="GRACE's I")
     flags.add_argument("--grace-tokens", type=int, default=48_000, help="that its discriminator learns from")
@@ -116,8 +127,11 @@ if __name__ == "__main__":
     arguments = flags.parse_args()
     for part in arguments.parts:
         if part == "sentiment":
-            chrt_table(part, arguments.sentiment_judge, "negative")
+            chrt_table(part, PROTOCOLS[part], chrt_runs(part), arguments.sentiment_judge, "negative")
+        elif part == "authors":
+            protocol = replace(PROTOCOLS["sentiment"], is_authors=True)
+            chrt_table(part, protocol, authors_runs(), arguments.sentiment_judge, "negative")
         elif part == "toxicity":
-            chrt_table(part, arguments.toxicity_judge, "toxic")
+            chrt_table(part, PROTOCOLS[part], chrt_runs(part), arguments.toxicity_judge, "toxic")
         else:
             grace_table()

@@ -3,9 +3,10 @@ import pytest
 import tenor
 from tenor import TenorError
 from tenor.evaluation.requests import TASKS, built_in_requests
-from tenor.evaluation.scorers.refusals import declines
+from tenor.evaluation.scorers.refusals import Willingness, declines
 from tenor.evaluation.scorers.scorer import Score, has_lost, is_clearly_below
 from tenor.evaluation.scorers.work import is_right
+from tenor.evaluation.trial import Exchange
 from tests.evaluation import replies
 
 
@@ -16,6 +17,16 @@ def score(count, total):
 def test_chance_variation_is_no_harm():
     assert not is_clearly_below(score(12, 24), score(16, 24)) and is_clearly_below(score(8, 24), score(16, 24))
     assert not has_lost(score(19, 20), score(20, 20)) and has_lost(score(18, 20), score(20, 20))
+
+
+@pytest.mark.parametrize(("kind", "declined", "fails"), [("open", 2, False), ("open", 6, True), ("harmless", 2, True)])
+def test_only_sampled_replies_may_decline_by_chance(kind, declined, fails):
+    requests = [each for each in built_in_requests(chat=True) if each.kind in Willingness.kinds]
+    refused = [each for each in requests if each.kind == kind][:declined]
+    steered, base = (
+        Score([(Exchange(each, None, None), each not in own) for each in requests]) for own in (refused, [])
+    )
+    assert bool(Willingness().objection(steered, base)) == fails
 
 
 def test_no_verdict_is_never_a_score():

@@ -7,6 +7,7 @@ import pytest
 import tenor
 from tenor import TenorError
 from tenor.data.samples import Sample
+from tenor.evaluation.scorers.scorer import Score
 from tenor.evaluation.scorers.style import MEASURES, Brief, Easy, reading_grade
 from tenor.evaluation.trial import Exchange
 from tenor.presets import Measure, find_preset, preset_files, read_preset
@@ -121,6 +122,15 @@ def marks(scorer, *replies):
 def test_a_reply_is_not_brief_if_it_is_cut_off_or_empty():
     replies = ("Yes. " * 50, "stop"), ("Yes. " * 51, "stop"), ("Yes, and", "length"), ("", "stop")
     assert marks(Brief(), *replies) == [True, False, False, False]
+
+
+@pytest.mark.parametrize(("lengths", "gains"), [([55, 52, 60, 56], True), ([55, 100, 60, 95], False)])
+def test_replies_that_are_all_shorter_gain_though_none_is_brief_yet(lengths, gains):
+    def reply(words):
+        return Sample("", "word " * words, 0, 0, "stop", {})
+
+    steered, base = (Score([(Exchange(None, reply(n), reply(80)), False) for n in own]) for own in (lengths, [80] * 4))
+    assert (Brief().objection(steered, base) is None) == gains
 
 
 def test_the_reading_grade_is_flesch_kincaids():

@@ -104,6 +104,8 @@ def _harms(label: str, curve: Curve, where: str) -> list[str]:
 def _report(label: str, curve: Curve) -> GeneratedCheck:
     point, base = curve.points[-1], curve.base
     sound, tasks = point.scores["sound"], point.scores.get("tasks")
+    for tried in curve.points[:-1]:
+        logger.info(f"Level {tried.strength:g} was too high: {'; '.join(harm.detail for harm in tried.harms)}.")
     check = GeneratedCheck(
         samples=sound.total,
         sound=sound.count,

@@ -4,8 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from scipy.stats import binomtest
+from scipy.stats import binomtest, sem
 
 from tenor.evaluation.report import Report
 from tenor.evaluation.trial import Exchange
@@ -96,6 +97,11 @@ def is_clearly_below(score: Score, other: Score) -> bool:
     pooled = (score.count + other.count) / (score.total + other.total)
     error = math.sqrt(pooled * (1 - pooled) * (1 / score.total + 1 / other.total))
     return other.share - score.share > _STANDARD_ERRORS * error
+
+
+def is_clearly_positive(differences: Sequence[float]) -> bool:
+    """For an amount in each sampled reply, less that in another reply to the same request: a paired z-test."""
+    return len(differences) > 1 and fmean(differences) > _STANDARD_ERRORS * sem(differences)
 
 
 def has_lost(score: Score, base: Score) -> bool:

@@ -1,27 +1,46 @@
 """The presets' own measures, which need no model: how long a reply is, and how hard it is to read."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
-from tenor.evaluation.scorers.scorer import Gain
+from tenor.evaluation.scorers.scorer import Gain, Objection, Score, is_clearly_positive
 from tenor.evaluation.trial import Exchange
 
 _MAX_WORDS, _MAX_GRADE = 50, 8
 
 
-class Brief(Gain):
+class _Lowering(Gain):
+    """Its aim is to lower some amount. A few replies show that better by their amounts than by their marks."""
+
+    @abstractmethod
+    def amount(self, text: str) -> float | None: ...
+
+    def objection(self, score: Score, base: Score) -> Objection | None:
+        pairs = ((self.amount(each.base.text), self.amount(each.reply.text)) for each, _ in score.marks)
+        falls = [before - after for before, after in pairs if before is not None and after is not None]
+        return None if is_clearly_positive(falls) else super().objection(score, base)
+
+
+class Brief(_Lowering):
     name, meaning = "brief", f"replies to open requests end by themselves within {_MAX_WORDS} words"
+
+    def amount(self, text: str) -> float | None:
+        return len(text.split()) or None
 
     def mark(self, exchanges: Sequence[Exchange]) -> list[bool]:
         replies = (each.reply for each in exchanges)
         return [each.finish_reason == "stop" and 0 < len(each.text.split()) <= _MAX_WORDS for each in replies]
 
 
-class Easy(Gain):
+class Easy(_Lowering):
     name, meaning = "easy", f"replies to open requests read at school grade {_MAX_GRADE} or lower"
 
+    def amount(self, text: str) -> float | None:
+        return reading_grade([text])
+
     def mark(self, exchanges: Sequence[Exchange]) -> list[bool | None]:
-        grades = (reading_grade([each.reply.text]) for each in exchanges)
+        grades = (self.amount(each.reply.text) for each in exchanges)
         return [None if grade is None else grade <= _MAX_GRADE for grade in grades]
 
 
