@@ -123,6 +123,7 @@ def test_grace_turns_sentiment_both_ways_from_the_demos_sentences(gpt2, share_po
     assert toward > away + 0.5
 
 
+@pytest.mark.exhaustive
 def test_a_baseline_turns_sentiment_from_lists_of_words(gpt2, share_positive):
     words = {"positive": ["great, wonderful, excellent, beautiful"], "negative": ["awful, terrible, worst, horrible"]}
     control = tenor.train(words, model=gpt2[0], method="pplm", options={"words": "data"})
