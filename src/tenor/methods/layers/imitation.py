@@ -164,6 +164,6 @@ def _lessons(
         left = giving_way(as_teacher - log_probs(head_input, reply.tokens))
         return job.options.guidance * share_of_voice(reply, job.chat_format, chat, ends) * left
 
-    for reply, text, reading, other in zip(replies, greeted, taught, opposite, strict=True):
+    for reply, text, reading, unlike_states in zip(replies, greeted, taught, opposite, strict=True):
         guide = partial(guidance, reply, log_probs(reading.head_input, text.text))
-        yield Lesson(Encoded(reply.prompt.context, reply.tokens), guide, reading.states, other)
+        yield Lesson(Encoded(reply.prompt.context, reply.tokens), guide, reading.states, unlike_states)

@@ -1,6 +1,6 @@
 """Learning from a description of a voice."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tenor.control.manifest import DataSummary
 from tenor.control.method import Method, Voice
@@ -18,7 +18,8 @@ MAX_DESCRIPTION_CHARACTERS = 4000
 
 
 class Description(Source):
-    chosen_by, takes, gives, usual_method = "describe", ("label", "prompts", "opposite", "system"), "voice", "layers"
+    chosen_by, gives, usual_method = "describe", "voice", "layers"
+    takes: ClassVar[tuple[str, ...]] = ("label", "prompts", "opposite", "system")
 
     def __init__(self, arguments: Arguments, reading: Reading) -> None:
         description = _checked(arguments.describe, "description")
