@@ -1,7 +1,9 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tenor.methods.common.reading import read_texts
+from tenor.methods.common.reading import read_each, read_texts
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded
 from tests import tiny
@@ -28,3 +30,13 @@ def test_a_shared_opening_is_read_once():
     backbone.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
     read_texts(backbone, TEXTS)
     assert sum(read) < 2 * max(map(len, TEXTS))
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.sampled_from([2, 20, 70]), st.integers(1, 40)), min_size=1, max_size=12)
+)
+def test_texts_read_in_the_cheapest_batches_give_what_each_does_alone(shapes):
+    model = tiny.model("llama")
+    texts = [Encoded([token] * size + [row], [row + 1] * length) for row, (token, size, length) in enumerate(shapes)]
+    for text, together in zip(texts, read_each(model, texts), strict=True):
+        torch.testing.assert_close(together, read_each(model, [text])[0], atol=1e-4, rtol=1e-4)
