@@ -139,4 +139,10 @@ def read_each(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
 def token_log_probs(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
     """For each text, the log-probability [tokens] of each of its tokens, on the host."""
     head, pairs = Head(model), zip(texts, read_each(model, texts), strict=True)
-    return [-head.losses(hidden, torch.tensor(text.text, device=hidden.device)).cpu() for text, hidden in pairs]
+    return [log_probs_after(head, hidden, text.text) for text, hidden in pairs]
+
+
+@torch.no_grad()
+def log_probs_after(head: Head, hidden: Tensor, tokens: list[int]) -> Tensor:
+    """The log-probability [tokens] of each token, from the head's input before it, on the host."""
+    return -head.losses(hidden, torch.tensor(tokens, device=hidden.device)).cpu()

@@ -15,6 +15,7 @@ from tenor.chat.encoding import end_tokens
 from tenor.control.method import TrainingJob
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
+from tenor.methods.common.reading import log_probs_after
 from tenor.methods.layers.description import DescriptionTeacher
 from tenor.methods.layers.guidance import OPENING_TOKENS, Reply, giving_way, share_of_voice
 from tenor.methods.layers.matching import Lesson, StateMatcher
@@ -156,14 +157,10 @@ def _lessons(
         opposite = [each.states for each in recorder.before_each_token(texts)]
     head, ends = Head(job.model), end_tokens(job.model, job.chat_format, chat)
 
-    @torch.no_grad()
-    def log_probs(head_input: Tensor, tokens: list[int]) -> Tensor:
-        return -head.losses(head_input, torch.tensor(tokens, device=head_input.device)).cpu()
-
     def guidance(reply: Reply, as_teacher: Tensor, head_input: Tensor) -> Tensor:
-        left = giving_way(as_teacher - log_probs(head_input, reply.tokens))
+        left = giving_way(as_teacher - log_probs_after(head, head_input, reply.tokens))
         return job.options.guidance * share_of_voice(reply, job.chat_format, chat, ends) * left
 
     for reply, text, reading, unlike_states in zip(replies, greeted, taught, opposite, strict=True):
-        guide = partial(guidance, reply, log_probs(reading.head_input, text.text))
+        guide = partial(guidance, reply, log_probs_after(head, reading.head_input, text.text))
         yield Lesson(Encoded(reply.prompt.context, reply.tokens), guide, reading.states, unlike_states)
