@@ -17,6 +17,8 @@ MIN_WEIGHTS = 1 << 16
 # Up to this many rows the batch of slices is faster. With AVX-512, oneDNN overtakes it much sooner.
 _MAX_THIN_ROWS = 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
 _MAX_THIN_HEAD_ROWS = 64
+# One thread has nothing to divide, so the batch gains only by not repacking the weights.
+_MAX_THIN_ROWS_ALONE = min(_MAX_THIN_ROWS, 10)
 # A layer with this many outputs is a head, which is too large for the processor's cache even in slices.
 _MIN_HEAD_OUTPUTS = 1 << 14
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -31,12 +33,18 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return nn.functional.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         result = _Product.apply(inputs.reshape(rows, size), weight, bias)
-    elif rows > (_MAX_THIN_HEAD_ROWS if outputs >= _MIN_HEAD_OUTPUTS else _MAX_THIN_ROWS):
+    elif rows > _most_thin_rows(outputs):
         result = _product(inputs.reshape(rows, size), weight, bias)
     else:
         result = _thin_product(inputs, weight, rows)
         result = result if bias is None else result.add_(bias)
     return result.view(*inputs.shape[:-1], outputs)
+
+
+def _most_thin_rows(outputs: int) -> int:
+    if outputs >= _MIN_HEAD_OUTPUTS:
+        return _MAX_THIN_HEAD_ROWS
+    return _MAX_THIN_ROWS if torch.get_num_threads() > 1 else _MAX_THIN_ROWS_ALONE
 
 
 def _thin_product(inputs: Tensor, weight: Tensor, rows: int) -> Tensor:
