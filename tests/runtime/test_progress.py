@@ -12,6 +12,7 @@ from tenor.runtime import progress
         ([(1, 1), (4, 4), (10, 10), (25, 25), (99, 100)], ["4%, about 1 min 36 s left", "25%, about 1 min 15 s left"]),
         # Set-up makes the first step slow, and an estimate that counted it would say hours.
         ([(20, 0.25), (40, 10.25)], ["0%", "10%, about 3 min 0 s left"]),
+        ([(20, 0.25), (40, 1)], ["0%", "1%"]),
         ([(60, 25), (120, 50)], ["25%", "50%, about 2 min 0 s left"]),
     ],
 )

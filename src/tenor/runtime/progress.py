@@ -16,6 +16,8 @@ Advance = Callable[[float], None]
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 3, 15
 # Rich needs two steps within this time for an estimate, and one step on a CPU can outlast its default of 30 s.
 _SECONDS_FOR_ESTIMATE = 300
+# The first steps may be unlike the rest, as when a long prompt is read, and would promise hours.
+_SHARE_FOR_ESTIMATE = 0.03
 _IN_PROGRESS = ContextVar("in_progress", default=False)
 
 
@@ -65,7 +67,8 @@ def _shown_progress(description: str, total: float) -> Iterator[Advance]:
         bar.advance(task_id, amount)
         if (now := time.monotonic()) >= next_line and not task.finished:
             next_line = now + _SECONDS_BETWEEN_LINES
-            left = f", about {duration(task.time_remaining)} left" if task.time_remaining else ""
-            logger.info(f"{description}: {task.completed / total:.0%}{left}")
+            share, seconds = task.completed / total, task.time_remaining
+            left = f", about {duration(seconds)} left" if seconds and share >= _SHARE_FOR_ESTIMATE else ""
+            logger.info(f"{description}: {share:.0%}{left}")
 
     yield advance
