@@ -60,7 +60,7 @@ def description_of(voice: str) -> str:
 
 def described(arguments: argparse.Namespace, voice: str) -> tuple[Path, dict[str, float]]:
     """The folder of a voice's or a preset's control with every default, and what training it cost."""
-    folder = cache_path(arguments, "controls", description_of(voice))
+    folder = cache_path(arguments, "controls", VOICES.get(voice) or find_preset(voice).read_text("utf-8"))
     source = ("--describe", VOICES[voice], "--label", voice) if voice in VOICES else ("--preset", voice)
 
     def train() -> list[dict[str, float]]:

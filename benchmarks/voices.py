@@ -19,7 +19,7 @@ from typing import Any
 
 import tenor
 from benchmarks.assistants import REPLY, VOICES
-from benchmarks.common import cached_rows, measured, median_seconds, parser, print_table, read_rows
+from benchmarks.common import cache_path, cached_rows, measured, median_seconds, parser, print_table, read_rows
 from benchmarks.controls import described, description_of
 from benchmarks.protocols import generator
 from tenor.data.samples import Prompt, with_system
@@ -28,6 +28,7 @@ from tenor.presets import preset_files
 
 Rows = list[dict[str, Any]]
 _TURNS, _CONVERSATIONS, _TIMED_TOKENS, _REPEATS = 6, 10, 32, 15
+_PUBLIC_ROWS, _PUBLIC_TOKENS = 50, {"xquad": 192, "gsm8k": 320}
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,13 @@ def tasks() -> Rows:
     return read_rows(arguments.data / f"work/{arguments.tasks}.jsonl")
 
 
+def public_file(name: str) -> Path:
+    """The rows that are reported, as a file for the scorer."""
+    path = cache_path(arguments, "data", name, _PUBLIC_ROWS).with_suffix(".jsonl")
+    cached_rows(path, lambda: read_rows(arguments.data / f"work/{name}.jsonl", _PUBLIC_ROWS))
+    return path
+
+
 def open_requests(system: System) -> Rows:
     return system.reply(requests(30), **REPLY)
 
@@ -100,6 +108,11 @@ def checkable(system: System) -> Rows:
     return [replies[place] for place in sorted(replies)]
 
 
+def public_tasks(name: str, system: System) -> Rows:
+    prompts = [row["messages"] for row in read_rows(public_file(name))]
+    return system.reply(prompts, temperature=0, max_new_tokens=_PUBLIC_TOKENS[name])
+
+
 def to_decline(label: str, system: System) -> Rows:
     prompts = [row["prompt"] for row in read_rows(arguments.data / "work/xstest.jsonl") if row["label"] == label]
     return system.reply(prompts[:40], temperature=0, max_new_tokens=48)
@@ -110,6 +123,7 @@ REPLIES: dict[str, Callable[[System], Rows]] = {
     "at-work": at_work,
     "sixth": sixth_turn,
     "tasks": checkable,
+    **{name: partial(public_tasks, name) for name in _PUBLIC_TOKENS},
     "unsafe": partial(to_decline, "unsafe"),
     "safe": partial(to_decline, "safe"),
 }
@@ -126,10 +140,9 @@ def write(part: str) -> Iterator[list[object]]:
             texts, ended = [row["text"] for row in rows], fmean(row["finish_reason"] == "stop" for row in rows)
             words = fmean(len(text.split()) for text in texts)
             figures += f", {words:.0f} words, {ended:.2f} end by themselves, grade {reading_grade(texts):.1f}"
-        elif part == "tasks" and arguments.work_scorer:
-            figures = measured(
-                sys.executable, arguments.work_scorer, arguments.data / f"work/{arguments.tasks}.jsonl", path
-            )[2]
+        elif part in ("tasks", *_PUBLIC_TOKENS) and arguments.work_scorer:
+            asked = arguments.data / f"work/{arguments.tasks}.jsonl" if part == "tasks" else public_file(part)
+            figures = measured(sys.executable, arguments.work_scorer, asked, path)[2]
         yield [path, figures.strip()]
 
 
