@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from tenor.chat.encoding import encode_prompt, end_tokens
@@ -112,15 +111,18 @@ class DescriptionTeacher:
         contexts = [self.context(request, self.voice.description) for request in requests]
         replies = [each.text for each in sample_base_model(self._model, contexts, params)]
 
-        def log_probs(prompts: Sequence[str], system: str | None) -> list[Tensor]:
-            return token_log_probs(self._model, self._texts(prompts, replies, system))
-
-        described, plain = log_probs(requests, self.voice.description), log_probs(requests, self.voice.opposite)
-        unasked = log_probs(["Hello"] * len(requests), self.voice.description)
+        described = token_log_probs(self._model, self._texts(requests, replies, self.voice.description))
+        greetings = ["Hello"] * len(requests)
+        unasked = token_log_probs(self._model, self._texts(greetings, replies, self.voice.description))
         order = sorted(range(len(replies)), key=lambda index: -float((described[index] - unasked[index]).sum()))
         relevant = order[: max(_EXAMPLES, len(order) // 2)]
-        marks = [(one - other - _MARKED_NATS).clamp(min=0) for one, other in zip(described, plain, strict=True)]
-        best = sorted(relevant, key=lambda index: -float(marks[index][_GREETING_TOKENS:].sum()))[:_EXAMPLES]
+        undescribed = self._texts(requests, replies, self.voice.opposite)
+        plain = token_log_probs(self._model, [undescribed[index] for index in relevant])
+        marks = {
+            index: float((described[index] - own - _MARKED_NATS).clamp(min=0)[_GREETING_TOKENS:].sum())
+            for index, own in zip(relevant, plain, strict=True)
+        }
+        best = sorted(relevant, key=lambda index: -marks[index])[:_EXAMPLES]
         decode = self._format.tokenizer.decode
         return [finished_exchange(requests[index], decode(replies[index], skip_special_tokens=True)) for index in best]
 
