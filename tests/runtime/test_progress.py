@@ -1,3 +1,4 @@
+import re
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -33,3 +34,16 @@ def test_a_terminal_gets_one_bar_whose_description_stays_text(capsys, monkeypatc
         advance(1)
     shown = capsys.readouterr().err
     assert "[red]Outer" in shown and "25%" in shown and "Inner" not in shown
+
+
+@pytest.mark.parametrize(("done", "has_estimate"), [(2, False), (10, True)])
+def test_a_terminal_gets_no_estimate_from_the_first_steps(capsys, monkeypatch, done, has_estimate):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    now = [0]
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    with progress.progress("Working", 100) as advance:
+        for _ in range(2):
+            now[0] += 20
+            advance(done / 2)
+    assert bool(re.search(r"\d:\d\d:\d\d", capsys.readouterr().err)) == has_estimate

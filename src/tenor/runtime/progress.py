@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from tenor.runtime.logging import logger, printable
 
@@ -17,7 +18,7 @@ _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 3, 15
 # Rich needs two steps within this time for an estimate, and one step on a CPU can outlast its default of 30 s.
 _SECONDS_FOR_ESTIMATE = 300
 # The first steps may be unlike the rest, as when a long prompt is read, and would promise hours.
-_SHARE_FOR_ESTIMATE = 0.03
+_PERCENT_FOR_ESTIMATE = 3
 _IN_PROGRESS = ContextVar("in_progress", default=False)
 
 
@@ -40,13 +41,22 @@ def progress(description: str, total: float) -> Iterator[Advance]:
         _IN_PROGRESS.reset(outside)
 
 
+def _seconds_left(task: Task) -> float | None:
+    return task.time_remaining if task.percentage >= _PERCENT_FOR_ESTIMATE else None
+
+
+class _TimeLeftColumn(TimeRemainingColumn):
+    def render(self, task: Task) -> Text:
+        return super().render(task) if _seconds_left(task) else Text()
+
+
 @contextmanager
 def _shown_progress(description: str, total: float) -> Iterator[Advance]:
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
-        TimeRemainingColumn(),
+        _TimeLeftColumn(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
@@ -67,8 +77,7 @@ def _shown_progress(description: str, total: float) -> Iterator[Advance]:
         bar.advance(task_id, amount)
         if (now := time.monotonic()) >= next_line and not task.finished:
             next_line = now + _SECONDS_BETWEEN_LINES
-            share, seconds = task.completed / total, task.time_remaining
-            left = f", about {duration(seconds)} left" if seconds and share >= _SHARE_FOR_ESTIMATE else ""
-            logger.info(f"{description}: {share:.0%}{left}")
+            left = f", about {duration(seconds)} left" if (seconds := _seconds_left(task)) else ""
+            logger.info(f"{description}: {task.completed / total:.0%}{left}")
 
     yield advance
