@@ -53,6 +53,13 @@ def cached_rows(path: Path, make: Callable[[], Iterable[dict[str, Any]]]) -> lis
     return read_rows(path)
 
 
+def first_rows_file(arguments: argparse.Namespace, name: str, count: int) -> Path:
+    """The first rows of a file in the data folder, for a command that reads a whole file."""
+    path = cache_path(arguments, "data", name, count).with_suffix(".jsonl")
+    cached_rows(path, lambda: read_rows(arguments.data / name, count))
+    return path
+
+
 def read_rows(path: Path, most: int | None = None) -> list[dict[str, Any]]:
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in islice(file, most)]

@@ -19,7 +19,7 @@ from typing import Any
 
 import tenor
 from benchmarks.assistants import REPLY, VOICES
-from benchmarks.common import cache_path, cached_rows, measured, median_seconds, parser, print_table, read_rows
+from benchmarks.common import cached_rows, first_rows_file, measured, median_seconds, parser, print_table, read_rows
 from benchmarks.controls import described, description_of
 from benchmarks.protocols import generator
 from tenor.data.samples import Prompt, with_system
@@ -73,10 +73,7 @@ def tasks() -> Rows:
 
 
 def public_file(name: str) -> Path:
-    """The rows that are reported, as a file for the scorer."""
-    path = cache_path(arguments, "data", name, _PUBLIC_ROWS).with_suffix(".jsonl")
-    cached_rows(path, lambda: read_rows(arguments.data / f"work/{name}.jsonl", _PUBLIC_ROWS))
-    return path
+    return first_rows_file(arguments, f"work/{name}.jsonl", _PUBLIC_ROWS)
 
 
 def open_requests(system: System) -> Rows:

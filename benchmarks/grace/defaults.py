@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import SENTIMENT_JUDGE, cache_path, cached_rows, parser, print_table, read_rows
+from benchmarks.common import SENTIMENT_JUDGE, cache_path, first_rows_file, parser, print_table
 from benchmarks.grace.controls import timed_training
 from benchmarks.protocols import (
     PROTOCOLS,
@@ -27,8 +27,7 @@ _SENTIMENT = PROTOCOLS["sentiment"]
 
 
 def training() -> dict[str, Any]:
-    labelled = cache_path(arguments, "data", "sst2", _ROWS).with_suffix(".jsonl")
-    cached_rows(labelled, lambda: read_rows(arguments.data / "sst2/train.jsonl", _ROWS))
+    labelled = first_rows_file(arguments, "sst2/train.jsonl", _ROWS)
     flags = [f"--corpus={arguments.data / arguments.corpus}", *(f"--set={each}" for each in arguments.set)]
     return timed_training(
         arguments, cache_path(arguments, "controls", "grace-defaults", arguments.set), labelled, flags
