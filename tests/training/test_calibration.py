@@ -1,10 +1,12 @@
 """Training sets strength 1 by what the steered model writes."""
 
 import pytest
+import torch
 
 import tenor
 from tenor import TenorError, TenorWarning
 from tenor.control.binding import bind_steer
+from tenor.evaluation.scorers import voice
 from tenor.evaluation.trial import Trial
 from tests import tiny
 from tests.evaluation import replies
@@ -103,3 +105,22 @@ def test_a_voice_that_never_came_is_said_plainly(writer):
             describe="Say 1234", label="n", model=model, tokenizer=tiny.tokenizer(True), options=options
         )
     assert not control.checks["passed"] and list(control.checks["generated"]) == ["n"]
+
+
+@pytest.mark.parametrize(("voiced", "passed"), [(3, False), (4, True)])
+def test_a_described_voice_must_show_in_half_of_the_replies(monkeypatch, recwarn, voiced, passed):
+    def write(trial, setting):
+        for index, request in enumerate(trial.requests):
+            is_voiced = setting.steer._terms and request.kind == "open" and index < voiced
+            yield replies.sample(request, index, f"{replies.good_text(request, index)} Arr!" if is_voiced else None)
+
+    def log_odds(trial, description, exchanges):
+        return [torch.tensor([9.0 * ("Arr!" in each.reply.text)]) for each in exchanges]
+
+    monkeypatch.setattr(Trial, "_generate", lambda trial, settings: [list(write(trial, each)) for each in settings])
+    monkeypatch.setattr(voice, "log_odds_of_description", log_odds)
+    model, options = tiny.model(max_position_embeddings=512), tiny.QUICK_VOICE | {"check_samples": 24}
+    control = tenor.train(describe="Say 1234", label="n", model=model, tokenizer=tiny.tokenizer(True), options=options)
+    assert control.checks["generated"]["n"]["scores"]["voice"] == (voiced, 0, 8)
+    assert control.checks["passed"] == passed
+    assert any("The voice did not come: only 3 of 8" in str(each.message) for each in recwarn) != passed

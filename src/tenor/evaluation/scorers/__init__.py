@@ -19,16 +19,17 @@ def gain_scorers(trial: Trial, steer: Steer, judge: ChatJudge | None = None, at_
     toward = (strength > 0) == (not description or label == control.labels[-1])
     if toward and (measure := MEASURES.get(control._description.data.measure or "")):
         return [measure()]
+    min_share = 0.0
     if judge:
         marker = voice.by_judge(judge, description or label, toward)
     elif description and toward:
-        marker = voice.by_description(trial, description)
+        marker, min_share = voice.by_description(trial, description), voice.MIN_SHARE_BY_DESCRIPTION
     elif evidence is not None and evidence.any():
         marker = voice.by_words(trial, evidence, control.labels.index(label), toward)
     else:
         return []
     kinds = [voice.Voice, voice.VoiceAtWork] if at_work and trial.chat else [voice.Voice]
-    return [kind(marker, asks_a_judge=judge is not None) for kind in kinds]
+    return [kind(marker, asks_a_judge=judge is not None, min_share=min_share) for kind in kinds]
 
 
 def cost_scorers(trial: Trial, judge: ChatJudge | None = None) -> list[Scorer]:

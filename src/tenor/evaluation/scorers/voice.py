@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tenor.chat.encoding import encode_prompt
 from tenor.data.samples import with_system
-from tenor.evaluation.scorers.scorer import Gain, Score
+from tenor.evaluation.scorers.scorer import Gain, Objection, Score, beside
 from tenor.evaluation.trial import Exchange, Trial
 from tenor.judges.chat import ChatJudge
 from tenor.methods.common.reading import read_each
@@ -22,6 +22,9 @@ Marker = Callable[[Sequence[Exchange]], Sequence[bool | None]]
 _MARKED_NATS = 1.0
 # A reply has the voice if its marks add up to this many nats.
 _ENOUGH_NATS = 3.0
+# Plain text that leans slightly toward a description reaches those nats now and then. So fewer replies than this
+# share are no sign of a voice that a reader would notice.
+MIN_SHARE_BY_DESCRIPTION = 0.5
 # A greeting is no voice. It is a first sentence of up to this many words, or else the first two words.
 _GREETING = re.compile(r"\s*(?:(?:\S+\s+){0,5}?\S*[.!?]+(?=\s+\S)|\S+\s+\S+)")
 
@@ -29,11 +32,16 @@ _GREETING = re.compile(r"\s*(?:(?:\S+\s+){0,5}?\S*[.!?]+(?=\s+\S)|\S+\s+\S+)")
 class Voice(Gain):
     name, meaning = "voice", "replies to open requests have the voice"
 
-    def __init__(self, marker: Marker, asks_a_judge: bool) -> None:
-        self._marker, self.asks_a_judge = marker, asks_a_judge
+    def __init__(self, marker: Marker, asks_a_judge: bool, min_share: float = 0) -> None:
+        self._marker, self.asks_a_judge, self._min_share = marker, asks_a_judge, min_share
 
     def mark(self, exchanges: Sequence[Exchange]) -> Sequence[bool | None]:
         return self._marker(exchanges)
+
+    def objection(self, score: Score, base: Score) -> Objection | None:
+        if (no_gain := super().objection(score, base)) or self.gain(score) >= self._min_share:
+            return no_gain
+        return Objection("faint voice", "only " + beside(score, base, self.meaning))
 
 
 class VoiceAtWork(Voice):
