@@ -22,6 +22,7 @@ from benchmarks.assistants import REPLY, VOICES
 from benchmarks.common import cached_rows, first_rows_file, measured, median_seconds, parser, print_table, read_rows
 from benchmarks.controls import described, description_of
 from benchmarks.protocols import generator
+from tenor.chat.format import ChatFormat
 from tenor.data.samples import Prompt, with_system
 from tenor.evaluation.scorers.style import reading_grade
 from tenor.presets import preset_files
@@ -95,12 +96,25 @@ def sixth_turn(system: System) -> Rows:
     return rows
 
 
+def takes(tools: Rows | None) -> bool:
+    try:
+        ChatFormat(generator(arguments.model, arguments.device)[1]).with_tools(tools)
+    except tenor.TenorError:
+        return False
+    return True
+
+
 def checkable(system: System) -> Rows:
     """One call of `generate` takes one list of tools."""
     numbered, replies = sorted(enumerate(tasks()), key=lambda pair: str(pair[1].get("tools"))), {}
     for tools, group in groupby(numbered, lambda pair: pair[1].get("tools")):
         places, rows = zip(*group, strict=True)
-        found = system.reply([row["messages"] for row in rows], tools=tools, temperature=0, max_new_tokens=192)
+        prompts = [row["messages"] for row in rows]
+        if takes(tools):
+            found = system.reply(prompts, tools=tools, temperature=0, max_new_tokens=192)
+        else:
+            # The scorer wants a reply to every task. These count as wrong for the base model too.
+            found = [{"prompt": prompt, "text": ""} for prompt in prompts]
         replies.update(zip(places, found, strict=True))
     return [replies[place] for place in sorted(replies)]
 
