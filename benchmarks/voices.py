@@ -96,21 +96,14 @@ def sixth_turn(system: System) -> Rows:
     return rows
 
 
-def takes(tools: Rows | None) -> bool:
-    try:
-        ChatFormat(generator(arguments.model, arguments.device)[1]).with_tools(tools)
-    except tenor.TenorError:
-        return False
-    return True
-
-
 def checkable(system: System) -> Rows:
     """One call of `generate` takes one list of tools."""
     numbered, replies = sorted(enumerate(tasks()), key=lambda pair: str(pair[1].get("tools"))), {}
+    chat_format = ChatFormat(generator(arguments.model, arguments.device)[1])
     for tools, group in groupby(numbered, lambda pair: pair[1].get("tools")):
         places, rows = zip(*group, strict=True)
         prompts = [row["messages"] for row in rows]
-        if takes(tools):
+        if chat_format.takes_tools(tools):
             found = system.reply(prompts, tools=tools, temperature=0, max_new_tokens=192)
         else:
             # The scorer wants a reply to every task. These count as wrong for the base model too.

@@ -43,6 +43,13 @@ class ChatFormat:
             self.syntax.check_reads_calls(self._name)
         return self._with(tools=tools or ())
 
+    def takes_tools(self, tools: Tools | None) -> bool:
+        try:
+            self.with_tools(tools)
+        except TenorError:
+            return False
+        return True
+
     def on_date(self, date: datetime) -> Self:
         """For a long job, whose prompts must not change at midnight."""
         return self._with(_date=date)

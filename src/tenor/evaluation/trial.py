@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -23,7 +22,6 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.evaluation.requests import Request
 from tenor.models.fingerprint import model_checksum
 from tenor.runtime.atomic_files import replacing
-from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
 from tenor.runtime.progress import progress
 from tenor.runtime.tensor_files import digest
@@ -75,7 +73,7 @@ class Trial:
     ) -> None:
         self.model, self.chat_format, self.chat, self.system = model, chat_format, chat, system
         self._seed, self._folder, self._new_tokens = seed, folder, dict[int, int]()
-        self.requests = [each for each in requests if not each.tools or self._takes_tools(each)]
+        self.requests = [each for each in requests if chat_format.takes_tools(each.tools)]
         self._replies: dict[Setting, list[Sample]] = {}
 
     def fit(self, settings: Sequence[Setting]) -> None:
@@ -141,11 +139,6 @@ class Trial:
         steer, chat_format = bind_steer(setting.steer, self.model), self.chat_format.with_tools(request.tools)
         tokens = self._encoder(1, setting).tokens(self.requests.index(request), request.prompt, steer, chat_format)
         return (context_limit(self.model, steer) or 1 << 30) - len(tokens)
-
-    def _takes_tools(self, request: Request) -> bool:
-        with suppress(TenorError):
-            return bool(self.chat_format.with_tools(request.tools))
-        return False
 
     def _load(self, setting: Setting) -> bool:
         if not (path := self._path(setting)) or not path.exists():
