@@ -100,6 +100,14 @@ def test_groups_keep_to_the_memory_budget_and_to_similar_lengths(model):
     assert sum(sizes(100_000)) == 40 and 1 < max(sizes(100_000)) < 15
 
 
+@pytest.mark.parametrize("weights, free, batches", [(1, 64, 1), (8, 64, 4), (32, 6, 3), (32, 1, 1)])
+def test_a_processors_batches_grow_with_the_model_while_memory_is_free(weights, free, batches, model, monkeypatch):
+    """In GiB."""
+    monkeypatch.setattr(model, "get_memory_footprint", lambda: weights << 30)
+    monkeypatch.setattr("tenor.engine.memory._free_memory", lambda device: free << 30)
+    assert Budget.for_bulk(model).memory == batches << 30
+
+
 def test_seeds(model, tokenizer):
     def run(prompts, seed):
         return texts(tenor.generate(model, tokenizer, prompts, seed=seed, max_new_tokens=10))

@@ -30,7 +30,7 @@ class Engine:
     """
 
     def __init__(self, model: PreTrainedModel, budget: Budget | None = None) -> None:
-        self._model, self._budget = model, budget or Budget.for_bulk(model.device)
+        self._model, self._budget = model, budget or Budget.for_bulk(model)
         self._scheduler = Scheduler(model, self._budget)
         self._runner, self._head = ModelRunner(model), Head(model)
 

@@ -104,7 +104,7 @@ def generate(
         tokens = encoder.tokens(index, prompt, bound[one], chat_format)
         sequences = list(encoder.sequences(index, tokens, bound[one], seeds[index]))
         requests.append(PromptRequest(prompt, one, sequences, chat_format, is_turn, params_for[is_turn]))
-    engine = Engine(model, Budget.for_bulk(model.device, batch_size))
+    engine = Engine(model, Budget.for_bulk(model, batch_size))
     with progress("Generating", n * len(requests) * params.max_new_tokens) as advance:
         samples = chain.from_iterable(generate_samples(engine, requests, explain, advance))
         return sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index))

@@ -14,7 +14,7 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.interventions.steering import BoundSteer
 from tenor.models.head import head_shape
 
-_BULK_MEMORY = 1 << 30
+_MIN_BULK_MEMORY = 1 << 30
 _BULK_PREFILL_TOKENS = 4096
 # Past this, a processor is already busy, and larger tensors only miss its cache.
 _MAX_CPU_ROWS = 256
@@ -43,12 +43,16 @@ class Budget:
     lookahead: int = sys.maxsize
 
     @classmethod
-    def for_bulk(cls, device: torch.device, batch_size: int | None = None) -> Self:
+    def for_bulk(cls, model: PreTrainedModel, batch_size: int | None = None) -> Self:
         """For throughput, where nobody watches the tokens arrive. A `batch_size` is obeyed whatever it takes."""
         if batch_size:
             return cls(_BULK_PREFILL_TOKENS, batch_size, sys.maxsize)
-        decode_tokens = _MAX_CPU_ROWS if device.type == "cpu" else sys.maxsize
-        memory = _free_memory(device) // 2 if device.type == "cuda" else _BULK_MEMORY
+        decode_tokens = _MAX_CPU_ROWS if model.device.type == "cpu" else sys.maxsize
+        memory = _free_memory(model.device) // 2
+        if model.device.type != "cuda":
+            # Other programs share this memory, so the amount follows the model's size. With a fixed one, a large
+            # model would run so few rows that each step went on reading its weights.
+            memory = max(_MIN_BULK_MEMORY, min(memory, model.get_memory_footprint() // 2))
         return cls(_BULK_PREFILL_TOKENS, decode_tokens, memory)
 
     @classmethod
