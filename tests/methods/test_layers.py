@@ -12,6 +12,7 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
 from tenor.evaluation.requests import built_in_requests
 from tenor.methods.layers import distillation, imitation
+from tenor.methods.layers.description import DescriptionTeacher
 from tenor.methods.layers.prompts import PromptSampler, TrainingPrompt, stock_prompts
 from tenor.methods.layers.repeats import continues_run
 from tenor.methods.layers.student import initial_state, lora_factors
@@ -185,6 +186,15 @@ def test_a_killed_job_carries_on_from_its_last_round(module, step, model, contro
     assert digest(train(work_dir=tmp_path)._weights) == digest(unbroken._weights) and len(started) == 3
     train(work_dir=tmp_path, prompts=["Other", "prompts"])
     assert len(started) == 5
+
+
+def test_a_teachers_examples_are_written_once_for_a_work_folder(tmp_path, monkeypatch):
+    model, write, written = tiny.model("llama", max_position_embeddings=1024), DescriptionTeacher.write_examples, []
+    monkeypatch.setattr(DescriptionTeacher, "write_examples", lambda *given: written.append(given) or write(*given))
+    first, again = (described(model, True, work_dir=tmp_path) for _ in range(2))
+    assert len(written) == 1 and digest(first._weights) == digest(again._weights)
+    described(model, True, work_dir=tmp_path, describe="Say 5678")
+    assert len(written) == 2
 
 
 def test_a_writer_gives_the_examples_in_the_models_place(tmp_path):

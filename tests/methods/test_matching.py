@@ -26,6 +26,16 @@ def test_the_regression_finds_a_map_of_its_rank(rank, seed):
     assert down.shape == (rank, 12) and (up @ down - change).norm() < 0.15 * change.norm()
 
 
+def test_the_regression_is_the_same_in_blocks_as_in_one(monkeypatch):
+    with seeded(0):
+        # The features are mixed, so that the blocks off the diagonal matter.
+        features, wanted = torch.randn(60, 12) @ torch.randn(12, 12), torch.randn(60, 9)
+    down, up = reduced_rank_ridge(features, wanted, torch.ones(60), 3)
+    monkeypatch.setattr("tenor.methods.layers.matching._GRAM_BLOCK", 5)
+    down_in_blocks, up_in_blocks = reduced_rank_ridge(features, wanted, torch.ones(60), 3)
+    torch.testing.assert_close(up_in_blocks @ down_in_blocks, up @ down)
+
+
 def texts(count):
     return [Encoded(*(torch.randint(250, (length,)).tolist() for length in (3, 6 + row % 9))) for row in range(count)]
 

@@ -1,5 +1,6 @@
 """A teacher made from a sentence: the model itself, with that sentence as its system prompt."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -154,8 +155,22 @@ def teacher_of(voice: Voice, job: TrainingJob[LayersOptions]) -> DescriptionTeac
     requests = [each for each in last_messages if len(each) <= _EXAMPLE_REQUEST_CHARACTERS][:_CANDIDATES]
     # An example takes up context, which a very small one cannot spare.
     if chat and requests and room >= MAX_PROMPT_TOKENS:
-        teacher.examples = on_main_process(partial(_examples, teacher, job, requests))
+        teacher.examples = _stored_examples(teacher, job, requests)
     return teacher
+
+
+def _stored_examples(
+    teacher: DescriptionTeacher, job: TrainingJob[LayersOptions], requests: list[str]
+) -> list[Exchange]:
+    """They take minutes on a larger model, so they are a stage that a killed run does not repeat."""
+
+    def write() -> dict[str, torch.Tensor]:
+        examples = on_main_process(partial(_examples, teacher, job, requests))
+        return {"json": torch.tensor(list(json.dumps(examples).encode()), dtype=torch.uint8)}
+
+    contexts = [teacher.context(request, teacher.voice.description) for request in requests]
+    stored = job.stage("examples", write, [vars(teacher.voice), contexts])
+    return json.loads(bytes(stored["json"].tolist()))
 
 
 def _examples(teacher: DescriptionTeacher, job: TrainingJob[LayersOptions], requests: list[str]) -> list[Exchange]:

@@ -19,6 +19,7 @@ from tenor.models.onednn import linear
 from tenor.runtime.progress import progress
 
 _TOKENS_A_PASS = 1024
+_GRAM_BLOCK = 512
 # How much a token of a prompt counts, and one of a reply that must stay as it is, beside one that has the voice.
 _PROMPT_WEIGHT, _KEPT_WEIGHT = 0.5, 2.0
 _RIDGE = 0.1
@@ -151,13 +152,22 @@ def reduced_rank_ridge(features: Tensor, wanted: Tensor, weights: Tensor, rank: 
     spread = (features := features * scale).square().mean(0).sqrt()
     unit = 1 / (spread + spread.median()).clamp(min=1e-12)
     columns = features.mul_(unit).T.contiguous()
-    gram, cross = linear(columns, columns), linear(columns, (wanted * scale).T.contiguous())
+    gram, cross = _lower_gram(columns), linear(columns, (wanted * scale).T.contiguous())
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
     full = torch.cholesky_solve(cross, torch.linalg.cholesky(gram))
     # The directions in which the full regression explains most.
     up = torch.linalg.eigh(full.T @ cross).eigenvectors[:, -rank:]
     up = torch.nn.functional.pad(up, (0, rank - up.shape[1]))
     return ((full @ up).T * unit).contiguous(), up
+
+
+def _lower_gram(columns: Tensor) -> Tensor:
+    """The lower triangle of `columns @ columns.T`. Cholesky reads no more, and the whole would take twice as long."""
+    gram = columns.new_zeros(len(columns), len(columns))
+    for start in range(0, len(columns), _GRAM_BLOCK):
+        end = start + _GRAM_BLOCK
+        gram[start:end, :end] = linear(columns[start:end], columns[:end])
+    return gram
 
 
 def _shift(down: Tensor, up: Tensor, features: Tensor) -> Tensor:
