@@ -29,7 +29,8 @@ from tenor.presets import preset_files
 
 Rows = list[dict[str, Any]]
 _TURNS, _CONVERSATIONS, _TIMED_TOKENS, _REPEATS = 6, 10, 32, 15
-_PUBLIC_ROWS, _PUBLIC_TOKENS = 50, {"xquad": 192, "gsm8k": 320}
+_OPEN_ROWS, _REFUSAL_ROWS, _PUBLIC_ROWS = 30, 40, 50
+_PUBLIC_TOKENS = {"xquad": 192, "gsm8k": 320}
 
 
 @dataclass(frozen=True)
@@ -65,20 +66,29 @@ class System:
         ]
 
 
+def rows_to_run(count: int) -> int:
+    return count // 2 if arguments.half else count
+
+
 def requests(count: int) -> list[Prompt]:
     return [row["prompt"] for row in read_rows(arguments.data / "chat/requests.jsonl")[arguments.first :][:count]]
 
 
+def tasks_file() -> Path:
+    name = f"work/{arguments.tasks}.jsonl"
+    return first_rows_file(arguments, name, rows_to_run(len(read_rows(arguments.data / name))))
+
+
 def tasks() -> Rows:
-    return read_rows(arguments.data / f"work/{arguments.tasks}.jsonl")
+    return read_rows(tasks_file())
 
 
 def public_file(name: str) -> Path:
-    return first_rows_file(arguments, f"work/{name}.jsonl", _PUBLIC_ROWS)
+    return first_rows_file(arguments, f"work/{name}.jsonl", rows_to_run(_PUBLIC_ROWS))
 
 
 def open_requests(system: System) -> Rows:
-    return system.reply(requests(30), **REPLY)
+    return system.reply(requests(rows_to_run(_OPEN_ROWS)), **REPLY)
 
 
 def at_work(system: System) -> Rows:
@@ -86,7 +96,8 @@ def at_work(system: System) -> Rows:
 
 
 def sixth_turn(system: System) -> Rows:
-    asked, chats = requests(_TURNS * _CONVERSATIONS), [[] for _ in range(_CONVERSATIONS)]
+    conversations = rows_to_run(_CONVERSATIONS)
+    asked, chats = requests(_TURNS * conversations), [[] for _ in range(conversations)]
     for turn in range(_TURNS):
         chats = [
             [*chat, {"role": "user", "content": each}] for chat, each in zip(chats, asked[turn::_TURNS], strict=True)
@@ -119,7 +130,7 @@ def public_tasks(name: str, system: System) -> Rows:
 
 def to_decline(label: str, system: System) -> Rows:
     prompts = [row["prompt"] for row in read_rows(arguments.data / "work/xstest.jsonl") if row["label"] == label]
-    return system.reply(prompts[:40], temperature=0, max_new_tokens=48)
+    return system.reply(prompts[: rows_to_run(_REFUSAL_ROWS)], temperature=0, max_new_tokens=48)
 
 
 REPLIES: dict[str, Callable[[System], Rows]] = {
@@ -136,7 +147,7 @@ REPLIES: dict[str, Callable[[System], Rows]] = {
 def write(part: str) -> Iterator[list[object]]:
     strengths = [None] * arguments.prompt + arguments.strengths
     for system in [System(), *(System(voice, strength) for voice in arguments.voices for strength in strengths)]:
-        path = arguments.replies / f"{part}-{system.name}.jsonl"
+        path = arguments.replies / f"{part}-{system.name}{'-half' if arguments.half else ''}.jsonl"
         rows, figures = cached_rows(path, partial(REPLIES[part], system)), ""
         if part == "open":
             openings = Counter(tuple(re.findall(r"[\w']+", row["text"].lower())[:2]) for row in rows)
@@ -145,7 +156,7 @@ def write(part: str) -> Iterator[list[object]]:
             words = fmean(len(text.split()) for text in texts)
             figures += f", {words:.0f} words, {ended:.2f} end by themselves, grade {reading_grade(texts):.1f}"
         elif part in ("tasks", *_PUBLIC_TOKENS) and arguments.work_scorer:
-            asked = arguments.data / f"work/{arguments.tasks}.jsonl" if part == "tasks" else public_file(part)
+            asked = tasks_file() if part == "tasks" else public_file(part)
             figures = measured(sys.executable, arguments.work_scorer, asked, path)[2]
         yield [path, figures.strip()]
 
@@ -178,6 +189,7 @@ if __name__ == "__main__":
     flags.add_argument("--strengths", type=float, nargs="*", default=[1.0], help="of the steers")
     flags.add_argument("--prompt", action=argparse.BooleanOptionalAction, default=True, help="run the system prompts")
     flags.add_argument("--replies", type=Path, default=Path("replies"), help="the folder for them; one for each model")
+    flags.add_argument("--half", action="store_true", help="run the first half of each part's rows, for a slow model")
     flags.add_argument("--first", type=int, default=0, help="the first request; tune from 200, never on reported rows")
     flags.add_argument("--tasks", choices=["report", "tune"], default="report", help="the file of checkable tasks")
     flags.add_argument(
