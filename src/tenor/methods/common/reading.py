@@ -21,6 +21,7 @@ from tenor.engine.model_runner import reads_in_chunks, rope_switch
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded, by_length
 from tenor.models.head import Head
+from tenor.runtime.progress import progress
 
 _TOKENS_A_PASS = 1024
 # A second pass costs about as much as reading this many tokens.
@@ -129,9 +130,11 @@ def read_states(model: PreTrainedModel, texts: Sequence[Encoded]) -> Iterator[Te
 def read_each(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
     """For each text in its own order, the head's input [tokens, hidden_size] before each of its tokens."""
     backbone, states = Backbone(model), dict[int, Tensor]()
-    for places in cheapest_batches(texts):
-        hidden, _ = read_texts(backbone, [texts[place] for place in places])
-        states.update(zip(places, hidden.split([len(texts[place].text) for place in places]), strict=True))
+    with progress("Reading", len(texts)) as advance:
+        for places in cheapest_batches(texts):
+            hidden, _ = read_texts(backbone, [texts[place] for place in places])
+            states.update(zip(places, hidden.split([len(texts[place].text) for place in places]), strict=True))
+            advance(len(places))
     return [states[place] for place in range(len(texts))]
 
 

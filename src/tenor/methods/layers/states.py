@@ -1,6 +1,6 @@
 """Recording what each of a model's layers puts out, and running the layers again one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from tenor.methods.common.reading import cheapest_batches, read_texts
 from tenor.models.backbone import Backbone
 from tenor.models.encoding import Encoded
 from tenor.models.layers import layer_stack, output_projections
+from tenor.runtime.progress import progress
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,21 @@ class LayerRecorder:
     @torch.no_grad()
     def before_each_token(self, texts: Sequence[Encoded]) -> list[Reading]:
         found: dict[int, Reading] = {}
-        for places in cheapest_batches(texts):
-            hidden, _ = read_texts(self._backbone, batch := [texts[place] for place in places])
-            head_inputs = hidden.split([len(text.text) for text in batch])
-            by_row = [state.unflatten(0, (len(batch), -1)) for state in self.states]
-            # An opening that the texts share was read in a pass of its own.
-            skipped = max(map(len, batch)) - 1 - by_row[0].shape[1]
-            for row, (place, text) in enumerate(zip(places, batch, strict=True)):
-                span = slice(len(text.context) - 1 - skipped, len(text) - 1 - skipped)
-                found[place] = Reading([state[row, span].to("cpu", copy=True) for state in by_row], head_inputs[row])
+        with progress("Reading", len(texts)) as advance:
+            for places in cheapest_batches(texts):
+                found.update(zip(places, self._read_batch([texts[place] for place in places]), strict=True))
+                advance(len(places))
         return [found[place] for place in range(len(texts))]
+
+    def _read_batch(self, texts: Sequence[Encoded]) -> Iterator[Reading]:
+        hidden, _ = read_texts(self._backbone, texts)
+        head_inputs = hidden.split([len(text.text) for text in texts])
+        by_row = [state.unflatten(0, (len(texts), -1)) for state in self.states]
+        # An opening that the texts share was read in a pass of its own.
+        skipped = max(map(len, texts)) - 1 - by_row[0].shape[1]
+        for row, text in enumerate(texts):
+            span = slice(len(text.context) - 1 - skipped, len(text) - 1 - skipped)
+            yield Reading([state[row, span].to("cpu", copy=True) for state in by_row], head_inputs[row])
 
     @torch.no_grad()
     def run(self, call: LayerCall, hidden: Tensor, shift: Any = None) -> LayerResult:
