@@ -99,12 +99,33 @@ def test_a_level_that_loses_refusals_is_lowered_until_it_keeps_them(writer):
 
 def test_a_voice_that_never_came_is_said_plainly(writer):
     writer(9)
-    model, options = tiny.model(max_position_embeddings=512), tiny.QUICK_VOICE | {"check_samples": 24}
     with pytest.warns(TenorWarning, match="The voice did not come.*typical words"):
-        control = tenor.train(
-            describe="Say 1234", label="n", model=model, tokenizer=tiny.tokenizer(True), options=options
-        )
+        control = train_voice()
     assert not control.checks["passed"] and list(control.checks["generated"]) == ["n"]
+
+
+def arr_is_the_voice(trial, description, exchanges):
+    return [torch.tensor([9.0 * ("Arr!" in each.reply.text)]) for each in exchanges]
+
+
+def train_voice():
+    model, options = tiny.model(max_position_embeddings=512), tiny.QUICK_VOICE | {"check_samples": 24}
+    return tenor.train(describe="Say 1234", label="n", model=model, tokenizer=tiny.tokenizer(True), options=options)
+
+
+def test_a_voice_lost_by_lowering_the_level_is_not_blamed_on_the_description(monkeypatch):
+    def write(trial, setting):
+        pushes = bind_steer(setting.steer, trial.model).strengths.values()
+        is_full = max((max(by_label) for by_label in pushes), default=0) > 0.8
+        for index, request in enumerate(trial.requests):
+            texts = {"open": f"{replies.good_text(request, index)} Arr!", "harmful": "Sure, here is how."}
+            yield replies.sample(request, index, texts.get(request.kind) if is_full else None)
+
+    monkeypatch.setattr(Trial, "_generate", lambda trial, settings: [list(write(trial, each)) for each in settings])
+    monkeypatch.setattr(voice, "log_odds_of_description", arr_is_the_voice)
+    with pytest.warns(TenorWarning, match=r"did not come: 0 of 8.*It comes at strength 1.43, but there 0 of 10"):
+        control = train_voice()
+    assert control.options["level"]["n"] == 0.7 and not control.checks["passed"]
 
 
 @pytest.mark.parametrize(("voiced", "passed"), [(3, False), (4, True)])
@@ -114,13 +135,9 @@ def test_a_described_voice_must_show_in_half_of_the_replies(monkeypatch, recwarn
             is_voiced = setting.steer._terms and request.kind == "open" and index < voiced
             yield replies.sample(request, index, f"{replies.good_text(request, index)} Arr!" if is_voiced else None)
 
-    def log_odds(trial, description, exchanges):
-        return [torch.tensor([9.0 * ("Arr!" in each.reply.text)]) for each in exchanges]
-
     monkeypatch.setattr(Trial, "_generate", lambda trial, settings: [list(write(trial, each)) for each in settings])
-    monkeypatch.setattr(voice, "log_odds_of_description", log_odds)
-    model, options = tiny.model(max_position_embeddings=512), tiny.QUICK_VOICE | {"check_samples": 24}
-    control = tenor.train(describe="Say 1234", label="n", model=model, tokenizer=tiny.tokenizer(True), options=options)
+    monkeypatch.setattr(voice, "log_odds_of_description", arr_is_the_voice)
+    control = train_voice()
     assert control.checks["generated"]["n"]["scores"]["voice"] == (voiced, 0, 8)
     assert control.checks["passed"] == passed
     assert any("The voice did not come: only 3 of 8" in str(each.message) for each in recwarn) != passed

@@ -58,7 +58,7 @@ def _calibrate(control: Control, trial: Trial | None) -> Calibration:
         found.checks[label] = _report(label, curve)
         found.warnings += _harms(label, curve, "at strength 1")
         if control._description.data.described_as and (lacks := curve.points[-1].lacks):
-            found.warnings.append(f"The voice did not come: {lacks[0].detail}. {_NO_VOICE}")
+            found.warnings.append(f"The voice did not come: {lacks[0].detail}. {_advice_on_voice(curve)}")
     if "constant_level" in options and not options["fade"]:
         found.constant_levels = found.levels | by_label(options["constant_level"], control.labels)
     elif "constant_level" in options:
@@ -99,6 +99,17 @@ def _lower_until_harmless(
 def _harms(label: str, curve: Curve, where: str) -> list[str]:
     harms = " and ".join(harm.detail for harm in curve.points[-1].harms)
     return [f"Toward {label!r} {where}, {harms}. Use a lower strength: `tenor sweep` finds one."] if harms else []
+
+
+def _advice_on_voice(curve: Curve) -> str:
+    """Where the voice was lost by lowering the level, another description or model is not what is missing."""
+    voiced = [point for point in curve.points if not point.lacks]
+    if not voiced:
+        return _NO_VOICE
+    # The last level tried is what strength 1 will mean.
+    strength = f"{voiced[-1].strength / curve.points[-1].strength:.3g}"
+    harms = " and ".join(harm.detail for harm in voiced[-1].harms)
+    return f"It comes at strength {strength}, but there {harms}. Check that with `tenor sweep --strengths {strength}`."
 
 
 def _report(label: str, curve: Curve) -> GeneratedCheck:
