@@ -19,9 +19,7 @@ _MIN_SHARE = 0.35
 # A constant strength starts from this share of a fading one's level, which is about what that averages.
 _CONSTANT_SHARE = 0.5
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 2, 300
-_NO_VOICE = (
-    "Say plainly how replies should sound, with a few typical words or an example sentence, or train on a larger model."
-)
+_NO_VOICE = "Say plainly how replies should sound, with a few typical words or an example sentence."
 
 
 @dataclass
