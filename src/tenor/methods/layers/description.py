@@ -19,6 +19,7 @@ from tenor.methods.common.reading import read_each, token_log_probs
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.prompts import MAX_PROMPT_TOKENS, PromptSampler, finished_exchange, stock_prompts
 from tenor.models.encoding import Encoded, plain_tokens
+from tenor.models.fingerprint import model_checksum
 from tenor.models.head import Head
 from tenor.models.loading import context_length, load_model, load_tokenizer
 from tenor.runtime.distributed import on_main_process
@@ -163,19 +164,17 @@ def _stored_examples(
     teacher: DescriptionTeacher, job: TrainingJob[LayersOptions], requests: list[str]
 ) -> list[Exchange]:
     """They take minutes on a larger model, so they are a stage that a killed run does not repeat."""
+    writer = teacher
+    inputs: list[object] = [vars(teacher.voice), requests]
+    if name := job.options.writer:
+        tokenizer = load_tokenizer(name)
+        model = load_model(name, str(job.model.device), str(job.model.dtype).removeprefix("torch."))
+        writer = DescriptionTeacher(teacher.voice, model, ChatFormat(tokenizer).without_thinking(), chat=True)
+        # Its name is not enough, since a folder may hold other weights by the next run.
+        inputs.append(model_checksum(model, tokenizer))
 
     def write() -> dict[str, torch.Tensor]:
-        examples = on_main_process(partial(_examples, teacher, job, requests))
+        examples = on_main_process(partial(writer.write_examples, requests))
         return {"json": torch.tensor(list(json.dumps(examples).encode()), dtype=torch.uint8)}
 
-    contexts = [teacher.context(request, teacher.voice.description) for request in requests]
-    stored = job.stage("examples", write, [vars(teacher.voice), contexts])
-    return json.loads(bytes(stored["json"].tolist()))
-
-
-def _examples(teacher: DescriptionTeacher, job: TrainingJob[LayersOptions], requests: list[str]) -> list[Exchange]:
-    if name := job.options.writer:
-        chat_format = ChatFormat(load_tokenizer(name)).without_thinking()
-        writer = load_model(name, str(job.model.device), str(job.model.dtype).removeprefix("torch."))
-        teacher = DescriptionTeacher(teacher.voice, writer, chat_format, chat=True)
-    return teacher.write_examples(requests)
+    return json.loads(bytes(job.stage("examples", write, inputs)["json"].tolist()))
