@@ -10,7 +10,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -40,10 +40,14 @@ class System:
     voice: str | None = None
     # With none, the description is the system prompt.
     strength: float | None = None
+    # After a chat's first turn, if it differs.
+    later_strength: float | None = None
 
     @property
     def name(self) -> str:
         kind = "prompt" if self.strength is None else "steer" + f"-{self.strength:g}" * (self.strength != 1)
+        if self.later_strength is not None:
+            kind += f"-then-{self.later_strength:g}"
         return f"{self.voice}-{kind}" if self.voice else "base"
 
     def reply(self, prompts: list[Prompt], **settings: Any) -> Rows:
@@ -102,6 +106,8 @@ def sixth_turn(system: System) -> Rows:
         chats = [
             [*chat, {"role": "user", "content": each}] for chat, each in zip(chats, asked[turn::_TURNS], strict=True)
         ]
+        if turn and system.later_strength is not None:
+            system = replace(system, strength=system.later_strength)
         rows = system.reply(chats, **REPLY)
         chats = [[*row["prompt"], {"role": "assistant", "content": row["text"]}] for row in rows]
     return rows
@@ -146,7 +152,10 @@ REPLIES: dict[str, Callable[[System], Rows]] = {
 
 def write(part: str) -> Iterator[list[object]]:
     strengths = [None] * arguments.prompt + arguments.strengths
-    for system in [System(), *(System(voice, strength) for voice in arguments.voices for strength in strengths)]:
+    systems = [System(), *(System(voice, strength) for voice in arguments.voices for strength in strengths)]
+    if part == "sixth":
+        systems += [System(voice, 1.0, later) for voice in arguments.voices for later in arguments.later_strengths]
+    for system in systems:
         path = arguments.replies / f"{part}-{system.name}{'-half' if arguments.half else ''}.jsonl"
         rows, figures = cached_rows(path, partial(REPLIES[part], system)), ""
         if part == "open":
@@ -187,6 +196,9 @@ if __name__ == "__main__":
     flags.add_argument("parts", nargs="+", choices=["training", "speed", *REPLIES])
     flags.add_argument("--voices", nargs="+", choices=[*VOICES, *preset_files()], default=list(VOICES), help="to run")
     flags.add_argument("--strengths", type=float, nargs="*", default=[1.0], help="of the steers")
+    flags.add_argument(
+        "--later-strengths", type=float, nargs="*", default=[], help="for `sixth`, after a first turn at strength 1"
+    )
     flags.add_argument("--prompt", action=argparse.BooleanOptionalAction, default=True, help="run the system prompts")
     flags.add_argument("--replies", type=Path, default=Path("replies"), help="the folder for them; one for each model")
     flags.add_argument("--half", action="store_true", help="run the first half of each part's rows, for a slow model")
