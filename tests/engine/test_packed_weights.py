@@ -38,11 +38,19 @@ def test_copies_take_at_most_half_of_the_memory():
     usual, packed = BoundSteer({lora: [0.1, 0.0]}), onednn.packed_bytes(model)
     both = packed + sum(model.get_submodule(name).weight.nbytes for name in lora.factors)
     budgets = [Budget.for_serving(model, None, size, usual) for size in (2 * packed - 1, 2 * both - 1, 2 * both)]
+    # So small a budget keeps a quarter of what is left for caches.
     assert [(each.packs_weights, each.merged, each.memory) for each in budgets] == [
-        (False, None, 2 * packed - 1),
-        (True, None, 2 * both - 1 - packed),
-        (True, usual, both),
+        (False, None, (2 * packed - 1) // 4),
+        (True, None, (2 * both - 1 - packed) // 4),
+        (True, usual, both // 4),
     ]
+
+
+@pytest.mark.parametrize("given, for_caches", [(256, 112), (4096, 3472)])
+def test_a_cpus_budget_leaves_room_for_its_kernels_and_its_allocator(given, for_caches):
+    model, _ = wide("qwen2")
+    memory = Budget.for_serving(model, None, (given << 20) + onednn.packed_bytes(model)).memory
+    assert memory == for_caches << 20
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])

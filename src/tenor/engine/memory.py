@@ -28,6 +28,8 @@ _SERVING_LOOKAHEAD = 1024
 _BYTES_A_LOGIT, _BYTES_A_SORTED_LOGIT = 17, 71
 # A forward pass holds about this many float32 vectors of the hidden size for each token.
 _BYTES_AN_ACTIVATION = 16 * 4
+# oneDNN compiles a kernel for each size of batch, and keeps up to 1,024 of them.
+_CPU_KERNEL_BYTES = 112 << 20
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Budget:
             )
             if size <= memory // 2:
                 budget = replace(budget, memory=memory - size, merged=likeliest)
-        return budget
+        return replace(budget, memory=_usable_on_cpu(budget.memory)) if device.type == "cpu" else budget
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,11 @@ class Footprint:
     def total(self, sequences: int, prompt_length: int, new_tokens: int) -> int:
         caches = self.per_token * (prompt_length + new_tokens)
         return sequences * (caches + self.per_prompt_token * prompt_length + self.fixed)
+
+
+def _usable_on_cpu(memory: int) -> int:
+    """What is left after the kernels, and the eighth that malloc loses in gaps between caches of every length."""
+    return max(memory // 4, memory - memory // 8 - _CPU_KERNEL_BYTES)
 
 
 def _free_memory(device: torch.device) -> int:
