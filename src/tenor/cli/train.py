@@ -16,7 +16,7 @@ from tenor.cli.launch import joined_to_write
 from tenor.control.storage import check_target
 from tenor.data.examples import read_examples, read_given_prompts
 from tenor.data.rewrites import read_rewrites
-from tenor.data.voice_examples import read_voice_examples
+from tenor.data.voice_examples import fewest_examples, read_voice_examples
 from tenor.presets import find_preset, read_preset
 from tenor.runtime.logging import logger, printable
 from tenor.runtime.progress import duration
@@ -118,7 +118,8 @@ def _check_files(source: _SourceFlags, encoding: str | None) -> None:
         read_preset(find_preset(source.preset))
     columns = {"text_column": source.text_column, "prompt_column": source.prompt_column}
     check_files(read_rewrites, source.rewrites, encoding)
-    check_files(read_voice_examples, source.examples, encoding, **columns)
+    least = fewest_examples(source.writer is not None)
+    check_files(read_voice_examples, source.examples, encoding, least=least, **columns)
     check_files(read_given_prompts, source.prompts, encoding)
     check_corpus(source.corpus, source.text_column, encoding)
     if source.judge:

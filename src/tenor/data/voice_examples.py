@@ -39,11 +39,15 @@ class VoiceExample:
         return self.messages[-1]["content"] if self.messages and self.messages[-1]["role"] == "user" else ""
 
 
+def fewest_examples(has_writer: bool) -> int:
+    return MIN_EXAMPLES_FOR_A_WRITER if has_writer else MIN_EXAMPLES
+
+
 def read_scrubbed_examples(
     source: Any, least: int, encoding: str | None = None, **columns: str | None
 ) -> list[Rewrite]:
     """At least `least` examples as a model is shown them: each with its request, and with no names or numbers."""
-    found = read_voice_examples(source, encoding, **columns)
+    found = read_voice_examples(source, encoding, least=least, **columns)
     replies = [each.text for each in found]
     texts = without_private_words(replies, [prompt_text(each.messages) for each in found])
     requests = without_private_words([each.request for each in found], replies)
@@ -51,18 +55,17 @@ def read_scrubbed_examples(
         logger.info(f"Left out names, addresses or long numbers, mostly with their sentences, in {changed:,}.")
     pairs = zip(requests, texts, strict=True)
     rows = [Rewrite(as_chat(request or _ANY_REQUEST), "", text) for request, text in pairs if text]
-    if len(rows) < least:
-        emptied = len(found) - len(rows)
-        raise TenorError(
-            f"A voice needs at least {least} examples, and Tenor found {len(rows)}."
-            + f" Another {emptied:,} have a name, an address or a long number in every sentence." * bool(emptied)
-            + f" A --writer needs only {MIN_EXAMPLES_FOR_A_WRITER}." * (least > MIN_EXAMPLES_FOR_A_WRITER)
-        )
+    _check_count(len(rows), least, emptied=len(found) - len(rows))
     return rows
 
 
 def read_voice_examples(
-    source: Any, encoding: str | None = None, *, text_column: str | None = None, prompt_column: str | None = None
+    source: Any,
+    encoding: str | None = None,
+    *,
+    least: int = 0,
+    text_column: str | None = None,
+    prompt_column: str | None = None,
 ) -> list[VoiceExample]:
     """A text that is repeated after the same turn is given once. Logs what it read and what it left out."""
     roles = Role("text", TEXT_NAMES, text_column), Role("prompt", PROMPT_NAMES, prompt_column, is_optional=True)
@@ -78,7 +81,17 @@ def read_voice_examples(
         f"Examples read: {len(distinct):,}, of them {replies:,} with a prompt."
         + f" Left out {repeats:,} that repeat another." * bool(repeats)
     )
+    _check_count(len(distinct), least)
     return list(distinct.values())
+
+
+def _check_count(count: int, least: int, emptied: int = 0) -> None:
+    if count < least:
+        raise TenorError(
+            f"A voice needs at least {least} examples, and Tenor found {count}."
+            + f" Another {emptied:,} have a name, an address or a long number in every sentence." * bool(emptied)
+            + f" A --writer needs only {MIN_EXAMPLES_FOR_A_WRITER}." * (least > MIN_EXAMPLES_FOR_A_WRITER)
+        )
 
 
 def _examples(source: Any, roles: tuple[Role, Role], encoding: str | None) -> Iterator[VoiceExample]:
