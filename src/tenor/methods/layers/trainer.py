@@ -117,8 +117,10 @@ def _backward(student: Student, batch: _Batch, recipe: Recipe, scale: float) -> 
     """Add the batch's gradient to the student's."""
     pad, data = partial(nn.utils.rnn.pad_sequence, batch_first=True), batch.data
     tokens = pad([torch.tensor(each.tokens) for each in data])
-    is_taught = torch.stack([torch.isin(torch.arange(tokens.shape[1]), torch.tensor(each.places)) for each in data])
-    hidden, sizes = student.read(tokens, data[0].label, batch.strength, is_taught if recipe.only_in_replies else None)
+    learns = None
+    if recipe.only_in_replies:
+        learns = torch.stack([torch.isin(torch.arange(tokens.shape[1]), torch.tensor(each.places)) for each in data])
+    hidden, sizes = student.read(tokens, data[0].label, batch.strength, learns)
     taught = torch.cat([row[datum.places] for row, datum in zip(hidden, data, strict=True)])
     targets, weights = Targets.joined([datum.targets for datum in data]), torch.cat([datum.weights for datum in data])
     gradient = _gradient_of_divergence(student, taught.detach(), targets, scale * weights, batch.strength)
