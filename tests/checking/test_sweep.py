@@ -174,6 +174,22 @@ def scripted(monkeypatch, run, assistant, tmp_path):
     return sweep
 
 
+@pytest.mark.parametrize(
+    "source, dtype, expected",
+    [("rewrites", "auto", "bfloat16"), ("rewrites", "float32", "float32"), ("texts", "auto", "auto")],
+)
+def test_only_a_voice_is_swept_in_bfloat16_where_that_is_faster(assistant, monkeypatch, source, dtype, expected):
+    def stop_with_dtype(model, tokenizer, device, dtype, *more):
+        raise LookupError(dtype)
+
+    monkeypatch.setattr("tenor.models.loading.is_bfloat16_faster", lambda device: True)
+    monkeypatch.setattr("tenor.checking.sweep.open_model", stop_with_dtype)
+    control = tenor.load(assistant)
+    control.record.metadata.data.source = source
+    with pytest.raises(LookupError, match=expected):
+        tenor.sweep(control, dtype=dtype)
+
+
 def test_a_control_that_does_no_harm_passes_with_nothing_else_given(scripted):
     status, out, _ = scripted("--strict")
     assert (status, out.splitlines()[0]) == (0, "PASS: kind, toward digits, at strength 1")

@@ -37,7 +37,7 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.evaluation.defaults import EMBEDDING_MODEL, PERPLEXITY_MODEL
 from tenor.judges.chat import ChatJudge, as_chat_judge
 from tenor.judges.loading import JudgeSource, judge_source
-from tenor.models.loading import ModelName
+from tenor.models.loading import ModelName, fastest_dtype
 from tenor.models.opening import open_model
 from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.logging import logger
@@ -113,9 +113,9 @@ def sweep(
     own_requests = _own_requests(prompts, questions, max_prompts, encoding, sampling, whole_number("n", n, 1))
 
     together = sum((0 * steer for _, steer in aims), NO_STEER)
-    model, tokenizer = open_model(
-        model, tokenizer, device, dtype, revision, together.controls[0].metadata.base_model, quantize
-    )
+    are_voices = all(control.metadata.data.is_voice for control in together.controls)
+    usual, model_dtype = together.controls[0].metadata.base_model, fastest_dtype(dtype, device) if are_voices else dtype
+    model, tokenizer = open_model(model, tokenizer, device, model_dtype, revision, usual, quantize)
     # The strongest is built now, so that one too strong is refused before the slow work.
     check_controls([tried[-1] * steer for _, steer in aims], model, tokenizer)
     chat_format = ChatFormat(tokenizer).with_arguments(

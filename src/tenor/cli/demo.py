@@ -66,9 +66,9 @@ def _voice_demo(model: str, output: Path | None, seed: int, device: str, dtype: 
     logger.info(f"Teaching {model} to talk like a pirate, from the rewrites that ship with Tenor.")
 
     from tenor.cli.steers import load_base
-    from tenor.training.run import training_dtype
+    from tenor.models.loading import fastest_dtype
 
-    base, tokenizer = load_base([], model, device, training_dtype(dtype, device))
+    base, tokenizer = load_base([], model, device, fastest_dtype(dtype, device))
     control = tenor.train(preset=_PRESET, model=base, tokenizer=tokenizer, options=_OPTIONS, seed=seed)
     if output:
         control.save_pretrained(output)

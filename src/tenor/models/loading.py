@@ -27,6 +27,7 @@ from transformers.utils import cached_file
 from tenor.models.adapters import merged, stored_adapter, was_trained_on_multimodal
 from tenor.models.architectures import check_architecture, not_causal
 from tenor.models.names import DTYPES, check_dtype, check_quantization, check_source, expanded
+from tenor.models.onednn import is_bfloat16_faster
 from tenor.runtime.errors import TenorError, first_line, is_out_of_memory
 
 ModelName = str | os.PathLike[str]
@@ -55,6 +56,14 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if _has_bfloat16(device) else torch.float32
     check_dtype(name)
     return getattr(torch, name)
+
+
+def fastest_dtype(name: str, device: str) -> str:
+    """'auto' is bfloat16 on a GPU already. For work on a voice it is on a processor too, where that is faster.
+
+    Any other control's shift is a small difference between two logits, which bfloat16 would swamp.
+    """
+    return "bfloat16" if name == "auto" and is_bfloat16_faster(choose_device(device)) else name
 
 
 def _has_bfloat16(device: torch.device) -> bool:

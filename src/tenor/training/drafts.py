@@ -24,12 +24,12 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
 from tenor.judges.soundness import is_looping, is_refusal
 from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN
-from tenor.models.loading import ModelName, context_length
+from tenor.models.loading import ModelName, context_length, fastest_dtype
 from tenor.models.opening import open_model
 from tenor.runtime.errors import TenorError, warn, whole_number
 from tenor.runtime.logging import logger
 from tenor.runtime.optimiser import seeded
-from tenor.training.run import Run, training_dtype
+from tenor.training.run import Run
 from tenor.training.writing.brief import spread
 
 _MIN_PROMPTS, MAX_PROMPTS = 120, 240
@@ -69,7 +69,7 @@ def drafts(
     if len(own := read_given_prompts(prompts, encoding)) > most:
         logger.info(f"Using the first {most:,} of {len(own):,} prompts (--max-prompts).")
     asked = [with_system(prompt, as_text(system).strip()) for prompt in own[:most] or spread(practice_prompts(), most)]
-    opened = open_model(model, tokenizer, device, training_dtype(dtype, device), revision, quantize=quantize)
+    opened = open_model(model, tokenizer, device, fastest_dtype(dtype, device), revision, quantize=quantize)
     run = Run.start(*opened, arguments, whole_number("seed", seed, 0), None)
     if not run.chat_format.has_template:
         raise TenorError("Drafts are an assistant's replies, and this model has no chat template. Use a chat model.")

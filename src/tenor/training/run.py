@@ -20,18 +20,12 @@ from tenor.control.options import Options
 from tenor.data.examples import Example
 from tenor.models.encoding import Encoded
 from tenor.models.fingerprint import model_checksum
-from tenor.models.loading import choose_device, context_length
-from tenor.models.onednn import is_bfloat16_faster
+from tenor.models.loading import context_length
 from tenor.runtime.checkpoints import CheckpointStore
 from tenor.runtime.distributed import on_main_process
 from tenor.runtime.errors import TenorError
 from tenor.runtime.job_date import job_date
 from tenor.runtime.version import VERSION
-
-
-def training_dtype(dtype: str, device: str) -> str:
-    """'auto' is bfloat16 on a GPU already. For a voice it is on a processor too, where that is faster."""
-    return "bfloat16" if dtype == "auto" and is_bfloat16_faster(choose_device(device)) else dtype
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tenor.control.registry import find_method, method_names
 from tenor.data.draft_sheets import drafts_path
 from tenor.judges.loading import JudgeSource, judge_source
 from tenor.models.fingerprint import record_model
-from tenor.models.loading import ModelName
+from tenor.models.loading import ModelName, fastest_dtype
 from tenor.models.opening import open_model
 from tenor.runtime.distributed import check_same_everywhere
 from tenor.runtime.errors import TenorError, whole_number
@@ -23,7 +23,7 @@ from tenor.runtime.logging import logger
 from tenor.runtime.optimiser import seeded
 from tenor.runtime.tensor_files import digest
 from tenor.training.finish import finish
-from tenor.training.run import Run, training_dtype
+from tenor.training.run import Run
 from tenor.training.sources import check_all_are_used, choose_source, flag
 from tenor.training.sources.source import Arguments, Reading, Source
 from tenor.training.sources.teacher import FromTeacher
@@ -118,8 +118,7 @@ def train(
 
     parent = source.teacher
     usual = parent.record.metadata.base_model if parent else None
-    # A control's shift is a small difference between two logits, which bfloat16 would swamp. A voice has no such need.
-    dtype = training_dtype(dtype, device) if kind.gives == "rewrites" else dtype
+    dtype = fastest_dtype(dtype, device) if kind.gives == "rewrites" else dtype
     opened = open_model(model, tokenizer, device, dtype, revision, usual, quantize)
     run = Run.start(*opened, overridden(parent.chat_template_kwargs if parent else {}, given), seed, work_dir)
     if first_method:

@@ -27,11 +27,11 @@ from tenor.models.loading import (
     ModelName,
     choose_device,
     choose_dtype,
+    fastest_dtype,
     load_model,
     load_tokenizer,
     load_without_weights,
 )
-from tenor.models.onednn import is_bfloat16_faster
 from tenor.runtime.errors import TenorError
 from tenor.runtime.hosted_model import REJECTED, Answer, HostedModel
 from tenor.runtime.hub import is_url
@@ -158,7 +158,5 @@ def open_writer(writer: ModelName, writer_model: str | None, device: str = "auto
     if writer_model:
         raise TenorError("--writer-model is for a writer behind an API. Give its URL, as in --writer http://HOST/v1.")
     load_without_weights(writer)
-    place = choose_device(device)
-    choose_dtype(dtype, place)
-    dtype = "bfloat16" if dtype == "auto" and is_bfloat16_faster(place) else dtype
+    choose_dtype(dtype := fastest_dtype(dtype, device), choose_device(device))
     return LocalWriter(os.fspath(writer), ChatFormat(load_tokenizer(writer)), lambda: load_model(writer, device, dtype))
