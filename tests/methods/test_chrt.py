@@ -3,7 +3,8 @@ import torch
 
 import tenor
 from tenor.control.binding import bind_steer
-from tenor.methods.chrt import equations, recipe, states
+from tenor.methods.chrt import equations, fitting, recipe, states
+from tenor.methods.chrt.options import ChrtOptions
 from tenor.methods.chrt.transformation import Transformation
 from tenor.methods.common import tuning
 from tenor.methods.common.calibration import scale_for_divergence
@@ -83,6 +84,22 @@ def test_a_label_that_falls_wholly_short_of_the_divergence_is_not_sharpened(mode
 def test_a_larger_lambda_preserves_more(model):
     moved = [tiny.train(model, checked=True, **{"lambda": weight}).checks["divergence"] for weight in ("1/3", 0.9)]
     assert moved[0] > 2 * moved[1]
+
+
+def test_only_a_dimension_that_the_guiders_move_far_more_than_the_rest_is_cut_down():
+    moves = torch.tensor([1.0, -1, 1, 1, 20, -500]).expand(3, 2, 6)
+    assert fitting.excess_of_outliers(moves).tolist() == pytest.approx([0, 0, 0, 0, 0, 0.93])
+
+
+def test_the_papers_shift_does_not_depend_on_the_guiders_drift_in_one_dimension():
+    def size_of_shift(drift):
+        torch.manual_seed(0)
+        hidden, move = torch.randn(2048, 32), torch.tensor([drift] + [0.02] * 31)
+        found = states.States(hidden, [hidden + 2 * move, hidden + 4 * move], hidden, hidden[:0])
+        options = ChrtOptions(divergence=None, epochs=10, learning_rate=0.02)
+        return fitting.fit_transformations(found, options, hidden.device)[1].shift(hidden).norm(dim=1).mean().item()
+
+    assert size_of_shift(50.0) == pytest.approx(size_of_shift(0.7), rel=0.01)
 
 
 def test_states_that_spill_to_disk_give_the_same_control(model, control, monkeypatch):
