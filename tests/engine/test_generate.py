@@ -249,5 +249,5 @@ def test_a_string_goes_through_the_template_if_the_control_was_trained_through_i
     def write(steers, **settings):
         return tiny.texts(tenor.generate(model, tokenizer, ["Hi"] * 2, steers, temperature=0, **settings))
 
-    for steers in (steer, 0 * steer, [None, steer]):
+    for steers in (steer, 0 * steer, [None, steer], [None, 0 * steer]):
         assert write(steers) == write(steers, chat=trained_in_chat) != write(steers, chat=not trained_in_chat)

@@ -99,7 +99,7 @@ def generate(
     bound = {one: bind_steer(one, model, guard) for one in dict.fromkeys(steers)}
     given = check_template_arguments(chat_template_kwargs)
     if chat is None:
-        chat = any(uses_chat(one, plain_format.has_template, None, None) for one in bound)
+        chat = any(uses_chat(one, plain_format.has_template, None, None) for one in steers)
     elif chat == "auto":
         chat = plain_format.has_template and all(c.options.chat is not False for one in steers for c in one.controls)
     chat = bool(chat or tools or (system and plain_format.has_template))
