@@ -1,12 +1,10 @@
 """Prompts and training texts as tokens, with or without a chat template."""
 
-from itertools import takewhile
-
 from transformers import PreTrainedModel
 
 from tenor.chat.format import ChatFormat
 from tenor.data.samples import Prompt, prompt_text
-from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, Encoded, encode_text, plain_tokens, start_token
+from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, Encoded, encode_text, plain_tokens, shared_length, start_token
 from tenor.runtime.errors import TenorError
 
 # Many templates refuse an assistant's turn that answers nothing.
@@ -49,7 +47,7 @@ def encode_example(chat_format: ChatFormat, text: str, prompt: Prompt | None, ch
             opening = opening[:_OPENING_CHARACTERS] + opening[-most_characters:]
         context, tokens = chat_format.encode(opening), chat_format.encode(reply.rstrip())
         # The template's own opening, such as its system prompt, does not count as the prompt.
-        fixed = _fixed_opening(chat_format, context) if len(context) > max_length else 0
+        fixed = shared_length(context, encode_prompt(chat_format, "?", chat=True)) if len(context) > max_length else 0
     else:
         lead = prompt_text(prompt)[-most_characters:] if prompt else ""
         context = [start_token(tokenizer), *plain_tokens(tokenizer, lead)]
@@ -57,8 +55,3 @@ def encode_example(chat_format: ChatFormat, text: str, prompt: Prompt | None, ch
         fixed = 0
     kept = context[:fixed] + context[fixed:][-max_length:]
     return Encoded(kept, tokens[:max_length], len(kept) < len(context) or len(tokens) > max_length)
-
-
-def _fixed_opening(chat_format: ChatFormat, context: list[int]) -> int:
-    pairs = zip(context, encode_prompt(chat_format, "?", chat=True), strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

@@ -231,8 +231,7 @@ class _TemplateTraits:
 
     @cached_property
     def syntax(self) -> ReplySyntax:
-        with_tools = self._plain._with(tools=[PROBE_TOOL])
-        offered, called = (self._probe(with_tools, chat) for chat in (_HELLO, [*_HELLO, PROBE_CALL]))
+        offered, called = (self._probe(chat, [PROBE_TOOL]) for chat in (_HELLO, [*_HELLO, PROBE_CALL]))
         return ReplySyntax(self._plain.tokenizer, offered, called)
 
     @cached_property
@@ -248,18 +247,15 @@ class _TemplateTraits:
     @cached_property
     def takes_one_call(self) -> bool:
         """Whether the template loses or refuses a turn's second call."""
-        with_tools = self._plain._with(tools=[PROBE_TOOL])
-        one, two = (
-            self._probe(with_tools, [*_HELLO, PROBE_CALL | {"tool_calls": PROBE_CALL["tool_calls"] * count}])
-            for count in (1, 2)
-        )
+        two_calls = PROBE_CALL | {"tool_calls": PROBE_CALL["tool_calls"] * 2}
+        one, two = (self._probe([*_HELLO, turn], [PROBE_TOOL]) for turn in (PROBE_CALL, two_calls))
         return (
             "tenor_probe" in one and two.count("tenor_probe") <= one.count("tenor_probe") and self.syntax.writes_calls
         )
 
     @cached_property
     def renders_user_turns(self) -> bool:
-        return _REPLY in self._probe(self._plain, as_chat(_REPLY))
+        return _REPLY in self._probe(as_chat(_REPLY))
 
     def with_content_format(self, messages: Messages) -> Messages:
         """Many templates of multimodal models read only a list of parts, and take a string for an empty turn."""
@@ -278,10 +274,9 @@ class _TemplateTraits:
             self._parts_by_role[role] = not is_rendered(turn) and is_rendered(_in_parts(turn))
         return self._parts_by_role.get(role, False)
 
-    @staticmethod
-    def _probe(chat_format: ChatFormat, messages: Messages) -> str:
+    def _probe(self, messages: Messages, tools: Tools = ()) -> str:
         with suppress(Exception):
-            return chat_format._apply(messages, False)
+            return self._plain._with(tools=tools)._apply(messages, False)
         return ""
 
 

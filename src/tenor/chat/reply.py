@@ -73,9 +73,7 @@ class ReplyParser:
         self._sections = _sections_of(chat_format, expected) if is_chat else []
         # Special tokens may be markers or part of a stop string. They are read as text, and never given out.
         self._spelled = chat_format.control_tokens.special if is_chat or stops else {}
-        self._in_stops = (
-            {text for text in self._spelled.values() if any(text in stop for stop in stops)} if stops else set()
-        )
+        self._in_stops = {text for stop in stops for text in self._spelled.values() if text in stop}
         context = [] if is_chat and not expected.begun else prompt[-_TOKENS_OF_CONTEXT:]
         self._detokenizer = Detokenizer(chat_format.tokenizer, context, self._spelled)
         self._specials_seen: set[str] = set()

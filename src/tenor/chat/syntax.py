@@ -10,6 +10,7 @@ import regex
 from transformers import PreTrainedTokenizerBase
 
 from tenor.chat.calls import Call, checked_call, gemma_as_json, write_list, write_python, write_tagged
+from tenor.chat.fitting import THOUGHT_NAMES
 from tenor.chat.schemas import argument_types
 from tenor.runtime.errors import TenorError
 
@@ -200,9 +201,7 @@ _CODE = [
     Section(Part.CODE, "```", "```"),
     Section(Part.CODE, r'\s*(?:\{\s*["}]|\[\s*[\[{"])', comes_first=True),
 ]
-_FIELD_PARTS = {"tool_calls": Part.TOOL_CALL, "content": Part.PROSE} | dict.fromkeys(
-    ("reasoning_content", "reasoning", "thinking"), Part.THOUGHT
-)
+_FIELD_PARTS = {"tool_calls": Part.TOOL_CALL, "content": Part.PROSE} | dict.fromkeys(THOUGHT_NAMES, Part.THOUGHT)
 
 
 class ReplySyntax:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tenor.engine.kv_cache import RowCache
 from tenor.engine.sequence import Sequence
+from tenor.models.encoding import shared_length
 
 # A match that ends inside a cached text counts in whole blocks, as in vLLM. Otherwise `cached_tokens` would let one
 # client spell out another's chat, a token at a time.
@@ -72,11 +73,6 @@ class PrefixCache:
         del entries[_place(entries, entry.tokens)]
         if not entries:
             del self._by_key[entry.key]
-
-
-def shared_length(*texts: list[int]) -> int:
-    first, last = min(texts), max(texts)
-    return next((place for place, token in enumerate(first) if token != last[place]), len(first))
 
 
 @dataclass

@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 from tenor.engine.batch import Batch
 from tenor.engine.memory import Budget
 from tenor.engine.model_runner import can_join_batches, reads_in_chunks
-from tenor.engine.prefix_cache import MIN_SHARED_TOKENS, PrefixCache, shared_length
+from tenor.engine.prefix_cache import MIN_SHARED_TOKENS, PrefixCache
 from tenor.engine.sequence import SequenceGroup
+from tenor.models.encoding import shared_length
 from tenor.runtime.logging import logger
 
 # Padding up to this many positions costs less than the second forward pass that it saves.

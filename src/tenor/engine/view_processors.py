@@ -45,10 +45,9 @@ class GenerationCall:
         self, model: PreTrainedModel, steer: BoundSteer, config: GenerationConfig, prompt_mask: Tensor | None
     ) -> None:
         self._head, self._guard, self._config, self._prompt_mask = Head(model), steer.guard, config, prompt_mask
-        self._steering = steering = Steering([steer])
+        self._steering = Steering([steer])
         # Under a layer shift, the base model takes a second pass, and only if something needs it.
-        needs_base_pass = steering.shifts_layers and (steer.guard is not None or steering.shifts_logits)
-        self._base_runner = ModelRunner(model) if needs_base_pass else None
+        self._base_runner = ModelRunner(model) if steer.needs_base_pass(shows_logits=False) else None
         self._base_cache = KVCache()
         # The tokens that the current step follows.
         self._tokens: Tensor | None = None

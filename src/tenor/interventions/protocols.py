@@ -48,10 +48,8 @@ class LayerIntervention(Intervention):
 
     def placed(self, layer: str, label: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """One label's A and Bᵀ for a layer. With the rank first in both, a product reads each in long runs."""
-        if (placed := self._placed.get((layer, label))) is None or (placed[0].device, placed[0].dtype) != (
-            device,
-            dtype,
-        ):
+        placed = self._placed.get((layer, label))
+        if placed is None or placed[0].device != device or placed[0].dtype != dtype:
             with torch.inference_mode(False):
                 down, up = (factor[label].to(device, dtype) for factor in self.factors[layer])
                 up = up.T.contiguous()

@@ -61,6 +61,12 @@ def is_far_longer(tokenizer: PreTrainedTokenizerBase, text: str, most_tokens: in
     return any(count > most_tokens for count in counts)
 
 
+def shared_length(*texts: list[int]) -> int:
+    """How many first tokens all the texts have in common."""
+    first, last = min(texts), max(texts)
+    return next((place for place, token in enumerate(first) if token != last[place]), len(first))
+
+
 def pad_left(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Tokens and mask [rows, length]. A row is padded with its own first token, so padding adds none to penalise."""
     length = max(map(len, rows))

@@ -19,7 +19,7 @@ _SECONDS_FOR_THE_LAST_STEP = 5
 
 
 class Worker:
-    def __init__(self, model: PreTrainedModel, limits: Limits, likeliest: BoundSteer | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, limits: Limits, likeliest: BoundSteer | None) -> None:
         budget = Budget.for_serving(model, limits.batch_size, limits.cache_bytes, likeliest)
         self._engine = Engine(model, budget, prefix_caching=True)
         self._max_waiting = limits.queue
