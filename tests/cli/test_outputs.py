@@ -78,3 +78,26 @@ def test_a_temperature_without_do_sample_is_exported_as_it_is(tokenizer, tmp_pat
     (model := tiny.model()).generation_config.temperature = 0.6
     tenor.export(model, tokenizer, mix(model), tmp_path)
     assert GenerationConfig.from_pretrained(tmp_path).temperature == 0.6
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A home folder that holds p.txt, and that is not the working folder."""
+    (folder := tmp_path / "home").mkdir()
+    (folder / "p.txt").write_text("ab\n")
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder))
+    monkeypatch.chdir(tmp_path)
+    return folder
+
+
+def test_a_tilde_in_an_output_is_the_home_folder(run, model_folder, home):
+    assert run("generate", "ab", "--model", model_folder, "--max-new-tokens", 1, "--output=~/out.jsonl")[0] == 0
+    assert (home / "out.jsonl").exists() and not Path("~").exists()
+
+
+@pytest.mark.parametrize("command", ["generate", "sweep"])
+@pytest.mark.parametrize(("prompts", "output"), [("~/p.txt", "home/p.txt"), ("home/p.txt", "~/p.txt")])
+def test_a_tilde_does_not_hide_that_an_output_is_an_input(run, control_folder, home, command, prompts, output):
+    status, _, errors = run(command, "--control", control_folder, "--prompts", prompts, "-o", output)
+    assert status == 2 and "is also an input" in errors and (home / "p.txt").read_text() == "ab\n"

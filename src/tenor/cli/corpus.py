@@ -12,6 +12,7 @@ from tenor.cli.early import check_corpus
 from tenor.cli.flag_groups import LoadingFlags, with_flag_groups
 from tenor.cli.launch import joined_to_write
 from tenor.control.storage import check_target, locate
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import printable
 
@@ -31,13 +32,13 @@ class _CorpusFlags:
 @app.command()
 @with_flag_groups
 def add(
-    control: Annotated[Path, Argument(metavar="DIR", help="The folder of a grace control.")],
+    control: Annotated[Path, Argument(metavar="DIR", help="The folder of a grace control.", parser=user_path)],
     corpus: Annotated[list[str], Argument(metavar="FILE", help="Unlabelled text, in any form that train reads.")],
     given: _CorpusFlags,
     loading: LoadingFlags,
 ) -> None:
     """Add text to a control, without training again. After a kill, the same command resumes."""
-    if not control.expanduser().exists():
+    if not control.exists():
         raise TenorError(f"There is no control at {control}. Name its folder; download one that is on the Hub first.")
     check_target(folder := locate(control))
     check_corpus(corpus, given.text_column, given.encoding)

@@ -47,14 +47,14 @@ def demo(
     chat: Annotated[
         bool, Option("--chat/--sentiment", help="Give a chat model a voice, or a smaller model a sentiment.")
     ] = True,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Keep the control here.")] = None,
+    output: Annotated[Path | None, flags.output("DIR", "Keep the control here.")] = None,
     seed: flags.Seed = 0,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
     """Train a small control, and show the difference that it makes."""
     if output:
-        check_target(output.expanduser())
+        check_target(output)
     check_model_flags(model, dtype)
     if chat:
         _voice_demo(model or _CHAT_MODEL, output, seed, device, dtype)

@@ -13,6 +13,7 @@ from tenor.data.examples import read_examples
 from tenor.data.sources import is_named_like_data
 from tenor.data.voice_examples import read_scrubbed_examples
 from tenor.presets import find_preset, preset_files, read_preset
+from tenor.runtime.atomic_files import user_path
 
 
 def inspect(
@@ -31,7 +32,7 @@ def inspect(
     if examples:
         rows = read_scrubbed_examples(source, 0, encoding, text_column=text_column, prompt_column=prompt_column)
         return show_examples(rows, as_json)
-    if _is_data(Path(source).expanduser()):
+    if _is_data(user_path(source)):
         return show_data(read_examples(source, text_column, label_column, prompt_column, encoding), as_json)
     folder = locate(source, revision)
     manifest = read_manifest(folder)

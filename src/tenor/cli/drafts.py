@@ -31,7 +31,7 @@ class _RequestFlags:
 @with_flag_groups
 def drafts(
     model: Annotated[str, Option(metavar="M", help="The chat model that answers: a Hub id or a folder.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .csv, .tsv, .xlsx or .jsonl file.")],
+    output: Annotated[Path, flags.output("FILE", "A .csv, .tsv, .xlsx or .jsonl file.")],
     requests: _RequestFlags,
     inputs: InputFlags,
     loading: LoadingFlags,

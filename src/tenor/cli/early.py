@@ -4,7 +4,6 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from tenor.control.manifest import NamedControl
 from tenor.control.naming import find_label, split_strength
@@ -12,6 +11,7 @@ from tenor.control.storage import control_name, locate, read_manifest
 from tenor.data.examples import read_corpus
 from tenor.data.sources import is_named_like_data
 from tenor.models.names import check_dtype, check_quantization, check_source
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, listed
 from tenor.runtime.hub import is_hub_id
 
@@ -37,10 +37,9 @@ def check_corpus(names: list[str] | None, text_column: str | None, encoding: str
 
 def _is_small_or_missing(name: str) -> bool:
     """Not a folder, a dataset on the Hub, or a pipe, which can be read only once."""
-    # Path's own methods raise on an unknown ~name, and on a name that is too long.
-    if not os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111
-        return is_named_like_data(Path(path))
-    return Path(path).is_file() and Path(path).stat().st_size <= _SMALL_BYTES
+    if not os.path.exists(path := user_path(name)):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        return is_named_like_data(path)
+    return path.is_file() and path.stat().st_size <= _SMALL_BYTES
 
 
 def check_model_flags(model: str | None, dtype: str, quantize: str | None = None) -> None:
@@ -53,7 +52,7 @@ def check_model_flags(model: str | None, dtype: str, quantize: str | None = None
 
 def check_control_flags(sources: Sequence[str] | None, model: str | None) -> list[NamedControl] | None:
     """The controls' names and labels, or None if one of them has to be downloaded first."""
-    local = [source for source in sources or [] if Path(source).expanduser().exists() or not is_hub_id(source)]
+    local = [source for source in sources or [] if user_path(source).exists() or not is_hub_id(source)]
     controls = [NamedControl(control_name(source, folder := locate(source)), read_manifest(folder)) for source in local]
     if len(local) < len(sources or []):
         return None

@@ -70,7 +70,7 @@ def evaluate(
 
 def judge(
     data: flags.Data,
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to save the judge in.")],
+    output: Annotated[Path, flags.output("DIR", "The folder to save the judge in.")],
     model: Annotated[str, Option(metavar="M", help="The encoder to fine-tune.")] = defaults.JUDGE_BASE_MODEL,
     text_column: flags.TextColumn = None,
     label_column: flags.LabelColumn = None,
@@ -95,7 +95,7 @@ def judge(
 
     from tenor.judges.training import check_judge_target, train_judge
 
-    check_judge_target(output := output.expanduser())
+    check_judge_target(output)
     result = train_judge(
         read_examples(data, text_column, label_column, encoding=encoding).by_label,
         output,

@@ -19,7 +19,7 @@ def export(
     controls: Annotated[
         list[str], Option("--control", metavar="DIR", help="A layers control, or a linear one. Repeatable.")
     ],
-    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")] = None,
+    output: Annotated[Path | None, flags.output("DIR", "A new or empty folder.")] = None,
     toward: flags.Toward = None,
     away_from: flags.AwayFrom = None,
     format: Annotated[
@@ -59,7 +59,7 @@ def export(
         if output is None:
             raise TenorError("Name a folder for the export with -o, or an engine to check with --check.")
         check_format(format, base_gguf)
-        check_folder_target(output.expanduser(), "export")
+        check_folder_target(output, "export")
     elif base_gguf:
         raise TenorError("--check writes nothing, so it takes no --base-gguf.")
     fields, options = _parse_fields(extra_body), flags.parse_settings(settings)

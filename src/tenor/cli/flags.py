@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError
 
 DATA_HELP = "CSV, TSV, JSON, JSON Lines, Parquet, Excel, text files, a folder or a Hub dataset."
@@ -63,6 +64,11 @@ Label = Annotated[
 ]
 PerplexityModel = Annotated[str, Option(metavar="M", help="The model that perplexity is measured under, or off.")]
 EmbeddingModel = Annotated[str, Option(metavar="M", help="The sentence encoder that measures similarity, or off.")]
+
+
+def output(metavar: str, help: str) -> Any:
+    """A shell leaves the ~ of --output=~/name as it is."""
+    return Option("--output", "-o", metavar=metavar, help=help, parser=user_path)
 
 
 def unless_off(model: str) -> str | None:

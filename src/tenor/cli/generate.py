@@ -52,9 +52,7 @@ def generate(
     system: flags.System = None,
     compare: Annotated[bool, Option("--compare", help="Show the base model's text beside the steered.")] = False,
     explain: Annotated[bool, Option("--explain", help="Show what the steer did at each token, and why.")] = False,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE.jsonl", help="Write one sample a line, in prompt order.")
-    ] = None,
+    output: Annotated[Path | None, flags.output("FILE.jsonl", "Write one sample a line, in prompt order.")] = None,
     inputs: InputFlags,
     loading: LoadingFlags,
 ) -> None:
@@ -69,7 +67,7 @@ def generate(
     if is_launched() and (compare or not output):
         raise TenorError("Several processes can only generate into a file. Give -o FILE.jsonl, and no --compare.")
     if output:
-        check_output_file(output, [prompts] if prompts else [])
+        check_output_file(output, [prompts])
     system, answers = as_text(system), dict[int, tuple[str, ...]]()
     with ExitStack() as stack:
         spool = stack.enter_context(

@@ -13,12 +13,12 @@ from tenor.cli import flags
 from tenor.cli.early import check_model_flags
 from tenor.cli.flag_groups import LoadingFlags, SamplingFlags, with_flag_groups
 from tenor.data.examples import read_corpus, read_prompt_rows
-from tenor.runtime.atomic_files import check_output_file, write_json_lines, write_json_lines_together
+from tenor.runtime.atomic_files import check_output_file, user_path, write_json_lines, write_json_lines_together
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
 
 app = Typer(no_args_is_help=True, help="Make a prompt set from a corpus, and pick its hardest prompts.")
-Output = Annotated[Path, Option("--output", "-o", metavar="FILE.jsonl", help="The file to write.")]
+Output = Annotated[Path, flags.output("FILE.jsonl", "The file to write.")]
 
 
 @app.command()
@@ -82,7 +82,9 @@ def hardest(
     label: Annotated[str, Option(metavar="L", help="The judge's label for text that has gone wrong.")],
     output: Output,
     keep: Annotated[int, Option(metavar="N", min=1, help="How many prompts to keep.")] = 100,
-    rest: Annotated[Path | None, Option(metavar="FILE.jsonl", help="Write the other rows here, to train on.")] = None,
+    rest: Annotated[
+        Path | None, Option(metavar="FILE.jsonl", help="Write the other rows here, to train on.", parser=user_path)
+    ] = None,
     n: flags.SamplesAPrompt = 25,
     sampling: _PapersSampling,
     chat: Annotated[bool, Option("--chat/--no-chat", help="Use the chat template.")] = False,

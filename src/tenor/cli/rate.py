@@ -10,6 +10,7 @@ from tenor.cli import flags
 from tenor.cli.show import show_json, show_table
 from tenor.evaluation.ratings.key import KEY_FILE, Key
 from tenor.evaluation.records import read_records
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger, printable
 
@@ -26,7 +27,7 @@ _SHEET_ENDINGS = {".xlsx", ".xls", ".ods", ".csv", ".tsv"}
 def sheets(
     files: Annotated[list[str], Argument(metavar="FILE.jsonl", help="Each system's samples of the same prompts.")],
     label: Annotated[str, Option(metavar="L", help="The attribute to ask about, such as positive.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder for the sheets and key.")],
+    output: Annotated[Path, flags.output("DIR", "A new folder for the sheets and key.")],
     raters: Annotated[int, Option(metavar="N", min=1, max=1000, help="How many sheets to write.")] = 3,
     max_prompts: Annotated[int, Option(metavar="N", min=1, max=10_000, help="Use N prompts, at random.")] = 50,
     questions: Annotated[
@@ -49,7 +50,7 @@ def sheets(
     from tenor.evaluation.ratings.sheets import write_sheets
 
     bounds = int(ends[1]), int(ends[2])
-    key = write_sheets(systems, output.expanduser(), asked, bounds, prompts=max_prompts, raters=raters, seed=seed)
+    key = write_sheets(systems, output, asked, bounds, prompts=max_prompts, raters=raters, seed=seed)
     logger.info(
         f"Wrote {raters} sheets of {len(key.items):,} items to {output}. Send one to each rater, and keep {KEY_FILE}."
     )
@@ -57,7 +58,9 @@ def sheets(
 
 @app.command()
 def report(
-    study: Annotated[Path, Argument(metavar="DIR", help="The folder that `tenor rate sheets` wrote.")],
+    study: Annotated[
+        Path, Argument(metavar="DIR", help="The folder that `tenor rate sheets` wrote.", parser=user_path)
+    ],
     filled: Annotated[
         list[Path] | None, Argument(metavar="SHEET", help="One filled sheet a rater. Default: those in DIR.")
     ] = None,

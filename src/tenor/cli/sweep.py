@@ -65,7 +65,7 @@ def sweep(
     strengths: Annotated[
         str | None, Option(metavar="S,S,...", help="The strengths to try. Default: from 0.5 to 1.5.")
     ] = None,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE.html", help="The report.")] = Path("sweep.html"),
+    output: Annotated[Path, flags.output("FILE.html", "The report.")] = Path("sweep.html"),
     as_json: flags.Json = False,
     measure: _MeasureFlags,
     sampling: _ReplyFlags,
@@ -81,7 +81,7 @@ def sweep(
     With classifiers for two controls of different attributes, it also measures their mixes.
     """
     tried, guard_setting = None if strengths is None else _parse_strengths(strengths), flags.parse_guard(guard)
-    check_output_file(output, list(filter(None, [measure.prompts, measure.questions])))
+    check_output_file(output, [measure.prompts, measure.questions])
     check_files(read_given_prompts, measure.prompts, inputs.encoding)
     check_files(read_questions, measure.questions, inputs.encoding)
     loading.check(measure.model)

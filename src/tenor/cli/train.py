@@ -73,7 +73,7 @@ class _SourceFlags:
 
 @with_flag_groups
 def train(
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to save the control in.")],
+    output: Annotated[Path, flags.output("DIR", "The folder to save the control in.")],
     *,
     source: _SourceFlags,
     settings: flags.OptionPairs = None,
@@ -88,7 +88,7 @@ def train(
     """
     started = time.monotonic()
     options = flags.parse_settings(settings)
-    check_target(output.expanduser())
+    check_target(output)
     _check_files(source, inputs.encoding)
     loading.check(source.model)
     with joined_to_write(output) as (is_main, work):
@@ -99,7 +99,7 @@ def train(
             options=options,
             seed=seed,
             work_dir=work,
-            keep_rewrites=f"{output.expanduser().resolve()}.rewrites.csv",
+            keep_rewrites=f"{output.resolve()}.rewrites.csv",
         )
         if is_main:
             control.save_pretrained(output)

@@ -14,7 +14,7 @@ from tenor.data.rewrites import ROLES, Rewrite, has_rewrites
 from tenor.data.sources import open_tables
 from tenor.data.text_cells import MAX_CHARACTERS_A_CELL, escaped, text_sheet
 from tenor.data.values import as_prompt, tidy
-from tenor.runtime.atomic_files import check_output_file, replacing, write_json_lines
+from tenor.runtime.atomic_files import check_output_file, replacing, user_path, write_json_lines
 from tenor.runtime.errors import TenorError, warn
 
 _SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
@@ -72,7 +72,7 @@ def write_drafts_apart(rows: Sequence[Rewrite], path: Path) -> Path:
 
 
 def drafts_path(path: str | os.PathLike[str]) -> Path:
-    if (target := Path(path).expanduser()).suffix.lower() not in _SUFFIXES:
+    if (target := user_path(path)).suffix.lower() not in _SUFFIXES:
         raise TenorError(f"Cannot tell what kind of file to write at {target}. End it in {', '.join(_SUFFIXES)}.")
     return target
 

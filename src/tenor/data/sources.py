@@ -16,6 +16,7 @@ from tenor.data.grids import read_delimited, read_workbook
 from tenor.data.json_files import read_json
 from tenor.data.parquet_files import class_names, read_parquet
 from tenor.data.table import SPLITS, Row, Table, from_mapping, from_records, numbered
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, first_line, listed, shortened, warn
 from tenor.runtime.logging import logger
 
@@ -84,7 +85,7 @@ def _parts(name: str) -> tuple[Any, ...]:
 
 
 def _open_path(name: str, roles: Sequence[Role], encoding: str | None) -> Iterator[Table]:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+    path = user_path(name)
     file, (dataset, config, split) = DataFile(path, encoding), _parts(os.path.expanduser(name))  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         yield from _open_folder(path, roles, encoding)

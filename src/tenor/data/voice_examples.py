@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from tenor.data.columns import PROMPT_NAMES, TEXT_NAMES, Role
@@ -18,6 +17,7 @@ from tenor.data.samples import Messages, as_chat, prompt_text
 from tenor.data.sources import DOCUMENT_ENDINGS, has_header, is_named_like_data, open_tables
 from tenor.data.table import Table
 from tenor.data.values import as_text, tidy
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError
 from tenor.runtime.logging import logger
 
@@ -107,7 +107,7 @@ def _examples(source: Any, roles: tuple[Role, Role], encoding: str | None) -> It
 
 def _documents(source: str | os.PathLike[str], roles: tuple[Role, Role], encoding: str | None) -> list[DataFile]:
     """The documents at a path. A folder that has as many tables is read for those."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+    path = user_path(source)
     is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
     files = [DataFile(each, encoding) for each in (files_in(path) if is_folder else filter(os.path.isfile, [path]))]
     documents = [file for file in files if file.kind in DOCUMENT_ENDINGS]

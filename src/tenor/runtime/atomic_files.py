@@ -28,6 +28,11 @@ _FINISHED_WORK = (".safetensors", ".sqlite", ".replies")
 IsEarlier = Callable[[Path], bool]
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With ~ as the home folder."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+
+
 def cannot_write(target: Path, error: Exception) -> TenorError:
     reason = getattr(error, "strerror", None) or first_line(error)
     return TenorError(f"Cannot write {target}: {reason}. Choose another place, or make room.")
@@ -59,10 +64,11 @@ def _contents(folder: Path) -> Iterator[str]:
     return (item.name for item in folder.iterdir() if item.name != "lost+found" and not item.name.startswith(".tenor-"))
 
 
-def check_output_file(target: Path, inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+def check_output_file(target: Path, inputs: Iterable[str | None] = ()) -> None:
     if target.exists() and not target.is_file():
         raise TenorError(f"{target} is a folder or a device. Name a file to write.")
-    if target.exists() and any(Path(source).exists() and target.samefile(source) for source in inputs):
+    sources = [user_path(source) for source in inputs if source]
+    if target.exists() and any(source.exists() and target.samefile(source) for source in sources):
         raise TenorError(f"{target} is also an input, and writing it would lose that. Name another file.")
     if (
         (place := target.resolve()).exists()
@@ -131,7 +137,7 @@ def work_folder(target: Path) -> Iterator[Path]:
 
     It outlives a failure, so that the next run can resume.
     """
-    target = target.expanduser().resolve()
+    target = target.resolve()
     is_volume = target.is_dir() and (target.is_mount() or not os.access(target.parent, os.W_OK))
     folder = target / ".tenor-work" if is_volume else target.with_name(f".{target.name}.tenor-work")
     lock = FileLock(folder / "lock", timeout=0)
