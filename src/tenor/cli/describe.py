@@ -38,8 +38,7 @@ def inspect(
     manifest = read_manifest(folder)
     verify(folder, manifest)
     if as_json:
-        fields = manifest.model_dump(exclude={"base_model": {"fingerprint": {"weight_samples"}}})
-        return show_json(fields)
+        return show_json(manifest.model_dump(exclude={"base_model": {"fingerprint": {"weight_samples"}}}))
     data = manifest.data
     return show_table(
         ["", ""],

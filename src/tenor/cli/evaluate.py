@@ -102,7 +102,7 @@ def judge(
         model=model,
         token_budget=token_budget,
         learning_rate=learning_rate,
-        exclude=read_corpus(exclude, encoding=encoding) if exclude else (),
+        exclude=read_corpus(exclude, encoding=encoding) if exclude else None,
         seed=seed,
         device=device,
     )

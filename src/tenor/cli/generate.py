@@ -69,10 +69,9 @@ def generate(
     if output:
         check_output_file(output, [prompts])
     system, answers = as_text(system), dict[int, tuple[str, ...]]()
+    given = [prompt or ""] if prompts is None else _prompts_in(prompts, inputs.encoding, answers)
     with ExitStack() as stack:
-        spool = stack.enter_context(
-            spooled([prompt or ""] if prompts is None else _prompts_in(prompts, inputs.encoding, answers))
-        )
+        spool = stack.enter_context(spooled(given))
         check_steer_flags(controls, toward, away_from, model)
         loading.check(model)
         writing = output and stack.enter_context(joined_to_write(output))

@@ -69,7 +69,7 @@ def show_side_by_side(columns: Sequence[Sequence[Sample]], chat: bool, prompted:
     def cell(sample: Sample) -> Text:
         return Text.assemble((printable(_lead(sample, chat)), "dim"), printable(sample.text.rstrip()))
 
-    titles, columns = [steer_title(column[0].steer) for column in columns], list(columns)
+    titles, columns = [_steer_title(column[0].steer) for column in columns], list(columns)
     if prompted:
         titles.insert(1, "Description as a system prompt")
         columns.insert(1, prompted)
@@ -77,7 +77,7 @@ def show_side_by_side(columns: Sequence[Sequence[Sample]], chat: bool, prompted:
     show_table(titles, rows, side_by_side=True)
 
 
-def steer_title(strengths: dict[str, float]) -> str:
+def _steer_title(strengths: dict[str, float]) -> str:
     parts = [
         f"{'toward' if strength > 0 else 'away from'} {label}" + f" ×{abs(strength):g}" * (abs(strength) != 1)
         for label, strength in strengths.items()

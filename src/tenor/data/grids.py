@@ -182,26 +182,23 @@ def _table(source: str, rows: Iterator[NumberedCells], roles: Sequence[Role], se
     if not opening:
         raise TenorError(f"{source} is empty.")
     position = _header(opening, roles)[1]
+    (header_line, names), *first_rows = opening[position:]
     if position:
-        logger.info(f"Took line {opening[position][0]} of {source} as the header, and skipped {position} above it.")
-    header = ["" if cell is None else str(cell).strip() for cell in opening[position][1]]
+        logger.info(f"Took line {header_line} of {source} as the header, and skipped {position} above it.")
+    header = ["" if cell is None else str(cell).strip() for cell in names]
     for index, name in enumerate(header):
+        if len(header) == 1 or not roles[0].matches(name) or roles[0].is_own_name(name):
+            continue
         # A column of kinds, such as "question" and "request", under no header at all.
-        below = [cells for _, cells in opening[position + 1 :] if len(cells) > index and cells != opening[position][1]]
-        alike = sum(roles[0].matches(cells[index]) for cells in below)
-        if (
-            roles[0].matches(name)
-            and not roles[0].is_own_name(name)
-            and len(header) > 1
-            and alike * 2 >= len(below) > 0
-        ):
+        below = [cells[index] for _, cells in first_rows if len(cells) > index and cells != names]
+        if 2 * sum(map(roles[0].matches, below)) >= len(below) > 0:
             raise TenorError(
-                f"{source}, line {opening[position][0]}: {shortened(name)!r} may be a column's name or one of its "
+                f"{source}, line {header_line}: {shortened(name)!r} may be a column's name or one of its "
                 f"values. Add a header row that calls the right column {roles[0].name!r}."
             )
 
     def records() -> Iterator[Row]:
-        for line, cells in chain(opening[position + 1 :], filled):
+        for line, cells in chain(first_rows, filled):
             if separator and not all(map(is_blank, cells[len(header) :])):
                 raise TenorError(
                     f"{source}, line {line}: {len(cells)} cells under a header of {len(header)}. "

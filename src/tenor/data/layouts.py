@@ -57,9 +57,9 @@ class Layout:
             if role.name in self.columns and role.given is None and role.matches(column) and column not in used
         }
         for place, row in table.rows:
-            for role, own, other in [
-                alternative for alternative in alternatives if not is_blank(row.get(alternative[2]))
-            ]:
+            for role, own, other in list(alternatives):
+                if is_blank(row.get(other)):
+                    continue
                 if is_blank(row.get(own)):
                     alternatives[role, own, other] = alternatives[role, own, other] or place
                 else:
@@ -98,7 +98,7 @@ class Layout:
     def reply(self, cell: object, where: str, is_reply: bool = True) -> tuple[str, Messages]:
         """A cell's text, or the last reply in its chat and the turns before that."""
         if not isinstance(value := as_prompt(cell, where), str):
-            text, earlier = last_reply(self._without_thoughts(value, where))
+            text, earlier = _last_reply(self._without_thoughts(value, where))
             return tidy(text), earlier
         if is_json(value):
             self._note(_JSON, where)
@@ -174,7 +174,7 @@ class Layout:
         return prompt if first["role"] == "system" and system in first["content"] else with_system(prompt, system)
 
 
-def last_reply(messages: Messages) -> tuple[str, Messages]:
+def _last_reply(messages: Messages) -> tuple[str, Messages]:
     """The assistant's last turn that has text to learn, and the turns before it."""
     for index, message in reversed(list(enumerate(messages))):
         if message["role"] == "assistant" and message["content"] and message.get("weight") != 0:

@@ -39,11 +39,9 @@ def open_sheets(file: DataFile, stack: ExitStack) -> Iterator[Sheet]:
         return _xls_sheets(file, stack)
     archive = stack.enter_context(ZipFile(file.path))
     file.size_limit()(sum(part.file_size for part in archive.infolist()))
-    return (
-        _ods_sheets(file, stack.enter_context(archive.open("content.xml")))
-        if file.kind == ".ods"
-        else (_xlsx_sheets(file, stack))
-    )
+    if file.kind == ".ods":
+        return _ods_sheets(file, stack.enter_context(archive.open("content.xml")))
+    return _xlsx_sheets(file, stack)
 
 
 def _xlsx_sheets(file: DataFile, stack: ExitStack) -> Iterator[Sheet]:

@@ -1,7 +1,6 @@
 """Training a judge from a labelled file."""
 
 import random
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,8 @@ from pathlib import Path
 import torch
 from transformers import CONFIG_NAME, AutoModelForSequenceClassification
 
-from tenor.data.examples import Example
+from tenor.data.layouts import Example
+from tenor.data.rewrite_faults import words_in
 from tenor.judges.encoder import Encoder
 from tenor.judges.loading import ACCURACY_KEY, HELD_OUT_ROWS_KEY, warn_if_at_chance
 from tenor.models.loading import ModelName, choose_device, from_pretrained, load_tokenizer
@@ -53,7 +53,7 @@ def train_judge(
     model: ModelName,
     token_budget: int,
     learning_rate: float,
-    exclude: Iterable[str] = (),
+    exclude: Iterable[str] | None = None,
     seed: int = 0,
     device: str = "auto",
 ) -> JudgeResult:
@@ -63,7 +63,7 @@ def train_judge(
     """
     check_judge_target(folder)
     texts = {label: list(dict.fromkeys(row.text for row in rows)) for label, rows in examples.items()}
-    overlapping = overlaps([text for own in texts.values() for text in own], exclude)
+    overlapping = overlaps([text for own in texts.values() for text in own], exclude) if exclude else set()
     if overlapping:
         logger.info(
             f"Dropped {len(overlapping):,} rows that share {_SHARED_WORDS} words in a row with the excluded text."
@@ -86,21 +86,15 @@ def train_judge(
 
 def overlaps(texts: Sequence[str], others: Iterable[str]) -> set[str]:
     """The `texts` that share a run of words with any of `others`, which are streamed."""
-    holders: dict[int, list[str]] | None = None
-    found: set[str] = set()
-    for other in others:
-        if holders is None:
-            holders = {}
-            for text in texts:
-                for run in _runs(text):
-                    holders.setdefault(run, []).append(text)
-        for run in _runs(other):
-            found.update(holders.pop(run, ()))
-    return found
+    holders: dict[int, list[str]] = {}
+    for text in texts:
+        for run in _runs(text):
+            holders.setdefault(run, []).append(text)
+    return {text for other in others for run in _runs(other) for text in holders.pop(run, ())}
 
 
 def _runs(text: str) -> Iterator[int]:
-    words = re.findall(r"\w+", text.lower())
+    words = words_in(text)
     return (hash(tuple(words[start : start + _SHARED_WORDS])) for start in range(len(words) - _SHARED_WORDS + 1))
 
 

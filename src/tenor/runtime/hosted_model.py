@@ -168,9 +168,8 @@ class HostedModel:
 
     def _is_transient(self, error: APIStatusError | APIConnectionError, retries: int) -> bool:
         if isinstance(error, APIStatusError):
-            is_transient = error.status_code in (408, 409, 429) or (
-                error.status_code >= 500 and error.status_code != 501
-            )
+            status = error.status_code
+            is_transient = status in (408, 409, 429) or (status >= 500 and status != 501)
             return is_transient and error.code != "insufficient_quota"
         if isinstance(error, APITimeoutError):
             return self._has_answered and not retries
