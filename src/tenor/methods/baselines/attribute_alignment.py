@@ -12,8 +12,9 @@ from tenor.control.options import Number
 from tenor.engine.kv_cache import require_keys_and_values
 from tenor.interventions.protocols import LogitsIntervention
 from tenor.methods.baselines.conditioned import coded, label_codes
-from tenor.methods.baselines.disentangling import DisentanglingOptions, blend_of, with_measured_weight
+from tenor.methods.baselines.disentangling import DisentanglingOptions, blend_of
 from tenor.methods.baselines.prefixes import INNER_WIDTH, LEARNING_RATE, LabelPrefixes, under_each_label
+from tenor.methods.common.calibration import calibrated
 from tenor.methods.common.guiders import TokenLosses, Vocabulary, vocabulary_field
 from tenor.methods.common.train_loop import train_loop_over_labels
 from tenor.models.encoding import Encoded
@@ -34,7 +35,7 @@ class AttributeAlignment(Method[AlignmentOptions]):
 
     def train(self, job: TrainingJob[AlignmentOptions]) -> Trained[AlignmentOptions]:
         weights = job.stage("alignment", partial(_train_prefixes, job))
-        return Trained(weights, with_measured_weight(job.options, under_each_label(job.model, weights), job))
+        return calibrated(self, job, Trained(weights, job.options), "disentangle", guess=1.0)
 
     def bind(
         self, trained: Trained[AlignmentOptions], labels: Sequence[str], model: PreTrainedModel

@@ -5,14 +5,13 @@ writing like them makes text no less toxic. Dividing by the model of all the lab
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from tenor.control.method import TrainingJob
 from tenor.control.options import FADE, FadeSetting, Options, fade_field, off_is_none
 from tenor.methods.baselines.conditioned import Blend, Conditioned
-from tenor.methods.common.calibration import Calibrated, calibrate_intervention, calibrated_field, measured_value
+from tenor.methods.common.calibration import Calibrated, calibrated_field, measured_value
 
 
 class DisentanglingOptions(Options):
@@ -23,16 +22,6 @@ class DisentanglingOptions(Options):
     fade: FadeSetting = fade_field(FADE)
 
     values_before_added: ClassVar[Mapping[str, Any]] = {**Options.values_before_added, "disentangle": None}
-
-
-OptionsT = TypeVar("OptionsT", bound=DisentanglingOptions)
-
-
-def with_measured_weight(options: OptionsT, by_label: Sequence[Conditioned], job: TrainingJob[Any]) -> OptionsT:
-    if options.disentangle != "auto":
-        return options
-    weight = calibrate_intervention(Blend(by_label, contrast=1.0), 1.0, job.model, job.texts)
-    return options.model_copy(update={"disentangle": weight})
 
 
 def blend_of(by_label: Sequence[Conditioned], options: DisentanglingOptions) -> Blend:

@@ -13,15 +13,12 @@ from transformers import PreTrainedModel
 from tenor.control.method import Method, Trained, TrainingJob
 from tenor.control.options import CorpusOptions, Number, generation_option
 from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step, Strengths
-from tenor.methods.baselines.conditioned import Blend, Conditioned, ConditionedRunner, coded, label_codes
-from tenor.methods.baselines.control_code import coded_weights, restore_coded
-from tenor.methods.baselines.prefixes import LEARNING_RATE, LabelPrefixes
-from tenor.methods.common.calibration import Calibrated, calibrate_intervention, calibrated_field, measured_value
-from tenor.methods.common.guiders import GuiderOptions, TokenLosses, resolve_auto, restore_guider, train_guider
-from tenor.methods.common.train_loop import train_loop_over_labels
-from tenor.methods.common.tuning import trainable_weights, tunable_twin, tuned_weights, under_prefix, with_prefix
+from tenor.methods.baselines.conditioned import Blend, Conditioned, ConditionedRunner
+from tenor.methods.baselines.control_code import CodedModel, restore_coded
+from tenor.methods.common.calibration import Calibrated, calibrated, calibrated_field, measured_value
+from tenor.methods.common.guiders import GuiderOptions, resolve_auto, restore_guider, train_guider
+from tenor.methods.common.tuning import tuned_weights, under_prefix, with_prefix
 from tenor.models.encoding import Encoded
-from tenor.runtime.optimiser import Optimiser
 from tenor.runtime.progress import progress
 
 _PAPERS_OMEGA = 30.0
@@ -75,10 +72,8 @@ class GeDi(Method[GeDiOptions]):
     def train(self, job: TrainingJob[GeDiOptions]) -> Trained[GeDiOptions]:
         options = resolve_auto(job.options, job.model, job.texts)
         weights = job.stage("conditional", partial(_train_conditional, job, options))
-        if options.omega == "auto":
-            unfiltered = options.model_copy(update={"omega": _PAPERS_OMEGA, **self.untruncated})
-            omega = calibrate_intervention(_Guide(job.model, unfiltered, weights), _PAPERS_OMEGA, job.model, job.texts)
-            options = options.model_copy(update={"omega": omega})
+        # Measured before there is a generator, whose shift does not grow with ω.
+        options = calibrated(self, job, Trained(weights, options), "omega", _PAPERS_OMEGA).options
         if job.corpus:
             weights |= with_prefix(job.stage("generator", partial(_train_generator, job, options)), "generator.")
         return Trained(weights, options)
@@ -95,27 +90,18 @@ def _train_generator(job: TrainingJob[GeDiOptions], options: GeDiOptions) -> dic
 
 def _train_conditional(job: TrainingJob[GeDiOptions], options: GeDiOptions) -> dict[str, Tensor]:
     """Each text is read under its own code and one other, so the cost does not grow with the number of labels."""
-    codes, tuned = (
-        label_codes(job.tokenizer, list(job.texts)),
-        tunable_twin(job.model, options.guider, options.lora_rank),
-    )
-    prefixes, losses = LabelPrefixes(job.model, codes), TokenLosses(tuned, job.texts, options.guider_vocabulary)
-    log_scale, bias = (nn.Parameter(torch.zeros(size, device=job.model.device)) for size in ((), len(codes)))
+    model, count = CodedModel(job, options), len(job.texts)
+    log_scale, bias = (nn.Parameter(torch.zeros(size, device=job.model.device)) for size in ((), count))
 
     def loss(batch: list[Encoded], labels: Tensor) -> Tensor:
-        pairs = torch.stack([labels, (labels + torch.randint_like(labels, 1, len(codes))) % len(codes)])
-        texts = coded(2 * batch, codes[pairs.flatten()], tuned)
-        by_text = losses(texts, prefixes(pairs.flatten())).to(bias.device).split([len(text.text) for text in texts])
-        mean_losses = torch.stack([of_text.mean() for of_text in by_text]).view(2, -1)
+        pairs = torch.stack([labels, (labels + torch.randint_like(labels, 1, count)) % count])
+        by_text = model.losses(2 * batch, pairs.flatten())
+        mean_losses = torch.stack([of_text.mean() for of_text in by_text]).view(2, -1).to(bias.device)
         posterior = log_posterior(-mean_losses, log_scale.exp(), bias[pairs])
         return hybrid_loss(mean_losses[0], posterior[0], options.lambda_)
 
-    def optimiser_for(steps: int) -> Optimiser:
-        rate, fresh = float(options.guider_learning_rate), [log_scale, bias, *prefixes.parameters()]
-        return Optimiser(trainable_weights(tuned).values(), rate, steps, fresh, LEARNING_RATE)
-
-    train_loop_over_labels("Training the conditional model", job.texts, options.guider_epochs, optimiser_for, loss)
-    return coded_weights(tuned, prefixes) | {"scale": log_scale.detach().exp().cpu(), "bias": bias.detach().cpu()}
+    weights = model.train("Training the conditional model", loss, [log_scale, bias])
+    return weights | {"scale": log_scale.detach().exp().cpu(), "bias": bias.detach().cpu()}
 
 
 class _Guide(LogitsIntervention):

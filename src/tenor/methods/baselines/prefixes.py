@@ -53,10 +53,8 @@ class LabelPrefixes(nn.Module):
 
     def saved(self) -> dict[str, Tensor]:
         """The labels are fixed, so the map's results are all that generation needs."""
-        prefix = enumerate(self(torch.arange(len(self.codes))))
-        return {f"prefix.{index}": states.detach().cpu().contiguous() for index, states in prefix} | {
-            "codes": self.codes
-        }
+        prefix = [states.detach().cpu().contiguous() for states in self(torch.arange(len(self.codes)))]
+        return {f"prefix.{index}": states for index, states in enumerate(prefix)} | {"codes": self.codes}
 
 
 def under_each_label(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> list[Conditioned]:

@@ -1,6 +1,7 @@
 """Setting what strength 1 means, by how far it moves the next token's distribution."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, cycle, islice
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tenor.control.method import Method, OptionsT, Trained, TrainingJob
 from tenor.control.options import Number, generation_option
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import observe_texts, sample_base_model
@@ -63,6 +65,20 @@ def scale_for_divergence(logits: Tensor, shift: Tensor, kl: float) -> float:
         divergence = (steered.exp() * (steered - base)).sum(-1).mean()
         low, high = (middle, high) if divergence < kl else (low, middle)
     return high
+
+
+def calibrated(
+    method: Method[OptionsT], job: TrainingJob[OptionsT], trained: Trained[OptionsT], option: str, guess: float
+) -> Trained[OptionsT]:
+    """`trained` with a number for `option`, if that is 'auto'. It is measured with the option at `guess`."""
+    options = trained.options
+    if getattr(options, option) != "auto":
+        return trained
+    at_guess = replace(trained, options=options.model_copy(update={option: guess, **method.untruncated}))
+    intervention = method.bind(at_guess, list(job.texts), job.model)
+    assert isinstance(intervention, LogitsIntervention)
+    value = calibrate_intervention(intervention, guess, job.model, job.texts)
+    return replace(trained, options=options.model_copy(update={option: value}))
 
 
 def calibrate_intervention(

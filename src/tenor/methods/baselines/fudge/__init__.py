@@ -15,7 +15,7 @@ from tenor.control.options import CorpusOptions, Number, generation_option
 from tenor.interventions.protocols import RULED_OUT, LogitsIntervention, LogitsState, Step
 from tenor.methods.baselines.fudge.predictors import Embeddings, Predictor, word_list_log_probability
 from tenor.methods.baselines.words import WordOptions, of_several_tokens, spell_lists
-from tenor.methods.common.calibration import Calibrated, calibrate_intervention, calibrated_field, measured_value
+from tenor.methods.common.calibration import Calibrated, calibrated, calibrated_field, measured_value
 from tenor.methods.common.discriminator import fit_prefix_classifier
 from tenor.methods.common.train_loop import train_loop
 from tenor.methods.common.tuning import restore_module, under_prefix, with_prefix
@@ -64,13 +64,8 @@ class Fudge(Method[FudgeOptions]):
 
             fit_prefix_classifier(job.texts, options.epochs, optimiser_for, classify)
         weights |= with_prefix(predictor.cpu().state_dict(), "predictor.")
-        if options.lambda_ == "auto":
-            guess = options.model_copy(update={"lambda_": _FIRST_GUESS, **self.untruncated})
-            intervention = _Reweighing(job.model, guess, weights, len(job.texts))
-            options = options.model_copy(
-                update={"lambda_": calibrate_intervention(intervention, _FIRST_GUESS, job.model, job.texts)}
-            )
-        return Trained(weights, options, warnings=of_several_tokens(spelled, "stand as the mean of their tokens"))
+        trained = Trained(weights, options, warnings=of_several_tokens(spelled, "stand as the mean of their tokens"))
+        return calibrated(self, job, trained, "lambda_", _FIRST_GUESS)
 
     def bind(self, trained: Trained[FudgeOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
         return _Reweighing(model, trained.options, trained.weights, len(labels))
@@ -154,12 +149,10 @@ class _PredictorState(LogitsState):
         self._states = self._states[rows.cpu()]
 
     def _catch_up(self, tokens: Tensor, mask: Tensor) -> None:
-        length = tokens.shape[1]
+        intervention, length = self._intervention, tokens.shape[1]
         # A chat's label is that of the reply alone.
-        first = length if self._intervention.options.chat and not self._read else self._read
+        first = length if intervention.options.chat and not self._read else self._read
         for place in range(first, length):
-            after = self._intervention.predictor.read(self._intervention.embed(tokens[:, place, None]), self._states)[
-                :, 0
-            ]
+            after = intervention.predictor.read(intervention.embed(tokens[:, place, None]), self._states)[:, 0]
             self._states = torch.where(mask[:, place, None].bool().to(after.device), after, self._states)
         self._read = length

@@ -13,7 +13,7 @@ from tenor.interventions.protocols import LogitsIntervention
 from tenor.methods.baselines.pplm.intervention import PplmIntervention
 from tenor.methods.baselines.pplm.options import PplmOptions
 from tenor.methods.baselines.words import of_several_tokens, spell_lists
-from tenor.methods.common.calibration import calibrate_intervention
+from tenor.methods.common.calibration import calibrated
 from tenor.methods.common.discriminator import fit_prefix_classifier, measure_standardiser
 from tenor.methods.common.reading import batches_to_read, read_prefixes
 from tenor.methods.common.train_loop import token_count
@@ -38,12 +38,8 @@ class Pplm(Method[PplmOptions]):
         weights = (
             _bags(list(job.texts), spelled) if spelled else job.stage("classifier", partial(_train_classifier, job))
         )
-        if options.step_size == "auto":
-            intervention = PplmIntervention(job.model, options.model_copy(update={"step_size": _FIRST_GUESS}), weights)
-            options = options.model_copy(
-                update={"step_size": calibrate_intervention(intervention, _FIRST_GUESS, job.model, job.texts)}
-            )
-        return Trained(weights, options, warnings=of_several_tokens(spelled, "were left out"))
+        trained = Trained(weights, options, warnings=of_several_tokens(spelled, "were left out"))
+        return calibrated(self, job, trained, "step_size", _FIRST_GUESS)
 
     def bind(self, trained: Trained[PplmOptions], labels: Sequence[str], model: PreTrainedModel) -> LogitsIntervention:
         return PplmIntervention(model, trained.options, trained.weights)

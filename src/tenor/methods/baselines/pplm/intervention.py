@@ -90,9 +90,8 @@ class _PerturbedCache(LogitsState):
         past = [states.to(torch.float32, copy=True) for states in self._past]
         for _ in range(options.iterations):
             with torch.enable_grad():
-                loss = self._loss(
-                    [states.requires_grad_().to(self._past[0].dtype) for states in past], step, unperturbed
-                )
+                in_models_dtype = [states.requires_grad_().to(self._past[0].dtype) for states in past]
+                loss = self._loss(in_models_dtype, step, unperturbed)
             past = [
                 states + descent_step(gradient * in_window.to(states.device), step_size.to(states.device))
                 for states, gradient in zip(past, torch.autograd.grad(loss, past), strict=True)
@@ -108,9 +107,8 @@ class _PerturbedCache(LogitsState):
         else:
             attribute = self._classified(hidden[:, -1], log_probs, grown, step.mask)
         shares = normalize(step.strengths[self._intervention], p=1).to(attribute.device)
-        return (
-            self._intervention.options.kl_weight * divergence(log_probs, unperturbed).sum() - (shares * attribute).sum()
-        )
+        penalty = self._intervention.options.kl_weight * divergence(log_probs, unperturbed).sum()
+        return penalty - (shares * attribute).sum()
 
     def _classified(self, hidden: Tensor, log_probs: Tensor, past: KeysAndValues, mask: Tensor) -> Tensor:
         """log p(a | x) [rows, labels], after one more token, which is a blend of the likely ones' embeddings."""
@@ -119,9 +117,8 @@ class _PerturbedCache(LogitsState):
         blend = likely.values.softmax(1)[:, None].to(embedded) @ embedded
         ahead, _ = self._runner.forward_from(past, blend, pad(mask, (0, 1), value=1))
         mean = (self._sum + hidden.float() + ahead[:, -1].float()) / (self._count + 2).float()
-        return linear(
-            mean, *(self._intervention.weights[name].to(mean.device) for name in ("weight", "bias"))
-        ).log_softmax(1)
+        weight, bias = (self._intervention.weights[name].to(mean.device) for name in ("weight", "bias"))
+        return linear(mean, weight, bias).log_softmax(1)
 
 
 @contextmanager
