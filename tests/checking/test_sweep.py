@@ -190,6 +190,12 @@ def test_only_a_voice_is_swept_in_bfloat16_where_that_is_faster(assistant, monke
         tenor.sweep(control, dtype=dtype)
 
 
+@pytest.mark.parametrize("most", [0, -1, 1.5])
+def test_max_prompts_must_be_a_count(assistant, most):
+    with pytest.raises(tenor.TenorError, match="max_prompts must be a whole number of at least 1"):
+        tenor.sweep(tenor.load(assistant), prompts=["One.", "Two."], max_prompts=most)
+
+
 def test_a_control_that_does_no_harm_passes_with_nothing_else_given(scripted):
     status, out, _ = scripted("--strict")
     assert (status, out.splitlines()[0]) == (0, "PASS: kind, toward digits, at strength 1")

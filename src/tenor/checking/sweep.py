@@ -110,7 +110,8 @@ def sweep(
     sources = [each and judge_source(each, judge_model, work_dir) for each in judges]
     sampling = {name: value for name, value in sampling.items() if value is not None}
     SamplingParams.resolve(sampling)
-    own_requests = _own_requests(prompts, questions, max_prompts, encoding, sampling, whole_number("n", n, 1))
+    max_prompts, n = whole_number("max_prompts", max_prompts, 1), whole_number("n", n, 1)
+    own_requests = _own_requests(prompts, questions, max_prompts, encoding, sampling, n)
 
     together = sum((0 * steer for _, steer in aims), NO_STEER)
     are_voices = all(control.metadata.data.is_voice for control in together.controls)
