@@ -1,7 +1,7 @@
 """Putting the same requests to a model under several settings, with the same random draws."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -109,17 +109,15 @@ class Trial:
 
     def run(self, settings: Sequence[Setting], later: bool = False) -> list[list[ReplyPair]]:
         """All the new settings run together, since a larger batch is faster."""
-        requests, generate = (self.later, self._converse) if later else (self.requests, self._generate)
-        self._fill(list(dict.fromkeys([BASE, *settings])), later, generate)
+        requests = self.later if later else self.requests
+        self._fill(list(dict.fromkeys([BASE, *settings])), later)
         return [
             [ReplyPair(requests[own.prompt_index], own, base) for own, base in zip(*both, strict=True)]
             for both in ((self._replies[setting, later], self._replies[BASE, later]) for setting in settings)
         ]
 
-    def _fill(
-        self, settings: list[Setting], later: bool, generate: Callable[[list[Setting]], list[list[Sample]]]
-    ) -> None:
-        missing = {}
+    def _fill(self, settings: list[Setting], later: bool) -> None:
+        missing, generate = {}, self._converse if later else self._generate
         for setting in (each for each in settings if (each, later) not in self._replies):
             store = self._cached if self._cached.folder and not setting.steer.terms else self._kept
             key = self._key(setting, later) if store.folder else ""

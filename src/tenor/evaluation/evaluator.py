@@ -100,13 +100,11 @@ class Evaluator:
         encoding: str | None = None,
     ) -> None:
         self._embedder = None if embedding_model is None else Embedder(embedding_model, device, dtype)
-        if corpus is not None and self._embedder is None:
+        self._centre = None
+        if corpus is not None and self._embedder:
+            self._centre = self._embedder.centre(read_corpus(corpus, encoding=encoding))
+        elif corpus is not None:
             warn("Domain resemblance needs an embedding model, so the corpus was not read.")
-        self._centre = (
-            self._embedder.centre(read_corpus(corpus, encoding=encoding))
-            if self._embedder and corpus is not None
-            else None
-        )
         self._perplexity = None
         if perplexity_model is not None:
             self._perplexity = PerplexityScorer(

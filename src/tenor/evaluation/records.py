@@ -46,19 +46,12 @@ def read_records(samples: Any, encoding: str | None = None) -> list[Record]:
     for table in tables:
         text_column, prompt_column = (role.require(table.columns, table.source) for role in (_TEXT, _PROMPT))
         for place, row in table.rows:
-            text = row.get(text_column)
+            where, text = f"{table.source}, {place}", row.get(text_column)
             if isinstance(text, list | dict):
-                raise TenorError(f"{table.source}, {place}: {text_column!r} is not text. Put one sample in each row.")
-            prompt = as_prompt(row.get(prompt_column), f"{table.source}, {place}")
-            identity = (json.dumps(prompt), as_text(row.get("prompt_index")))
-            records.append(
-                Record(
-                    prompt,
-                    as_text(text),
-                    groups.setdefault(identity, len(groups)),
-                    answers_in(row, f"{table.source}, {place}"),
-                )
-            )
+                raise TenorError(f"{where}: {text_column!r} is not text. Put one sample in each row.")
+            prompt = as_prompt(row.get(prompt_column), where)
+            group = groups.setdefault((json.dumps(prompt), as_text(row.get("prompt_index"))), len(groups))
+            records.append(Record(prompt, as_text(text), group, answers_in(row, where)))
     if not records:
         raise TenorError(f"{samples if isinstance(samples, str | os.PathLike) else 'The data'} has no samples.")
     return records

@@ -59,13 +59,10 @@ def _plain(value: float | None, unit: str = "") -> str:
     return "none" if value is None else f"{value:.2f}{unit}"
 
 
-def estimate_of(report: Report, metric: str) -> Estimate | None:
-    value = getattr(report, metric)
-    return None if value is None else (value, *report.intervals.get(metric, (value, value)))
-
-
 def _metric(point: Point, name: str) -> Estimate | None:
-    return estimate_of(report, name) if (report := report_of(point)) else None
+    if not (report := report_of(point)) or (value := getattr(report, name)) is None:
+        return None
+    return (value, *report.intervals.get(name, (value, value)))
 
 
 def perplexity_chart(steer: SweptSteer) -> str | None:

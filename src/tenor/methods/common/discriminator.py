@@ -95,9 +95,8 @@ class Discriminator:
     def last_state(self, tokens: Tensor) -> Tensor:
         """The encoder's state [hidden_size] after one unpadded sequence [length], read afresh."""
         tokens = tokens[None].to(self.encoder.device)
-        return Backbone(self.encoder)(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0][
-            0, -1
-        ]
+        hidden, _ = Backbone(self.encoder)(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+        return hidden[0, -1]
 
 
 def resolve_discriminator_auto(

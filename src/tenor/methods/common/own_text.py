@@ -37,23 +37,14 @@ def sample_own_text(model: PreTrainedModel, chat_format: ChatFormat, chat: bool,
     return sample_base_model(model, list(islice(cycle(prompts), count)), params)
 
 
-def plain_questions() -> list[str]:
-    return files("tenor.methods.common").joinpath("plain_questions.txt").read_text("utf-8").splitlines()
-
-
 def answer_plain_questions(model: PreTrainedModel, chat_format: ChatFormat, numbers: Iterable[int]) -> list[Encoded]:
     """The first sentence of a chat model's greedy answer to each of these stock questions, which are model-written."""
-    questions = plain_questions()
-    request = _request(
-        model, chat_format, [questions[number] for number in numbers], True, _ANSWER_TOKENS, temperature=0
-    )
-    answers = []
-    for answer in sample_base_model(model, *request):
-        ends = (
-            n
-            for n, token in enumerate(answer.text, 1)
-            if chat_format.tokenizer.decode([token]).endswith(_SENTENCE_ENDS)
-        )
+    questions = files("tenor.methods.common").joinpath("plain_questions.txt").read_text("utf-8").splitlines()
+    asked = [questions[number] for number in numbers]
+    prompts, params = _request(model, chat_format, asked, True, _ANSWER_TOKENS, temperature=0)
+    answers, decode = [], chat_format.tokenizer.decode
+    for answer in sample_base_model(model, prompts, params):
+        ends = (n for n, token in enumerate(answer.text, 1) if decode([token]).endswith(_SENTENCE_ENDS))
         answers.append(Encoded(answer.context, answer.text[: next(ends, None)]))
     return answers
 

@@ -96,9 +96,8 @@ def _by_opening(texts: Sequence[Encoded], sizes: Sequence[int]) -> dict[tuple[in
 def similar_batches(texts: Sequence[Encoded], max_tokens: int) -> Iterator[list[int]]:
     """Places in `texts`, by length. Chats under one system prompt go together, so that it is read once for a batch."""
     for places in _by_opening(texts, [_SYSTEM_TOKENS]).values():
-        yield from (
-            [places[index] for index in batch] for batch in by_length([len(texts[p]) for p in places], max_tokens)
-        )
+        for batch in by_length([len(texts[place]) for place in places], max_tokens):
+            yield [places[index] for index in batch]
 
 
 def cheapest_batches(texts: Sequence[Encoded]) -> Iterator[list[int]]:
@@ -145,10 +144,4 @@ def read_each(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
 def token_log_probs(model: PreTrainedModel, texts: Sequence[Encoded]) -> list[Tensor]:
     """For each text, the log-probability [tokens] of each of its tokens, on the host."""
     head, pairs = Head(model), zip(texts, read_each(model, texts), strict=True)
-    return [log_probs_after(head, hidden, text.text) for text, hidden in pairs]
-
-
-@torch.no_grad()
-def log_probs_after(head: Head, hidden: Tensor, tokens: list[int]) -> Tensor:
-    """The log-probability [tokens] of each token, from the head's input before it, on the host."""
-    return -head.losses(hidden, torch.tensor(tokens, device=hidden.device)).cpu()
+    return [-head.losses(hidden, torch.tensor(text.text, device=hidden.device)).cpu() for text, hidden in pairs]

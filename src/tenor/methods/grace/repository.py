@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tenor.methods.common.tuning import under_prefix
+from tenor.methods.common.tuning import under_prefix, with_prefix
 from tenor.methods.grace.index import Index, build_index, unit
 from tenor.methods.grace.options import GraceOptions
 from tenor.methods.grace.shards import (
@@ -161,7 +161,7 @@ def _compressed(
         for space in SPACES:
             earlier = under_prefix(earlier_index.tensors, f"{space}.") if earlier_index else {}
             index = build_index([shard.tensors[f"{space}.keys"] for shard in shards], earlier)
-            tensors |= {f"{space}.{name}": tensor for name, tensor in index.items()}
+            tensors |= with_prefix(index, f"{space}.")
         return tensors
 
     inputs = [part.sha256 for part in (*shards, earlier_index) if part]
