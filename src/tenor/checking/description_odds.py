@@ -11,7 +11,7 @@ from tenor.chat.format import ChatFormat
 from tenor.data.samples import Prompt, with_system
 from tenor.methods.common.reading import token_log_probs
 from tenor.models.encoding import Encoded, plain_tokens
-from tenor.models.loading import context_length
+from tenor.models.loading import max_positions
 
 # A token counts by how much the description raises its log-probability, less this margin.
 _NATS_A_TOKEN = 1.0
@@ -29,7 +29,7 @@ def voice_in_nats(
     opposite: str | None = None,
 ) -> list[float | None]:
     """Each reply's gain in log-probability over the `opposite` or no description. None if it is too long."""
-    tokenizer, limit = chat_format.tokenizer, context_length(model) or 1 << 30
+    tokenizer, limit = chat_format.tokenizer, max_positions(model)
     pairs: dict[int, list[Encoded]] = {}
     for index, (prompt, text) in enumerate(replies):
         contexts = [

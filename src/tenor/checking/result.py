@@ -3,14 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tenor.checking.display.figures import mix_figures, steer_figures
 from tenor.checking.display.page import sweep_page
 from tenor.checking.display.verdict import verdict
 from tenor.checking.findings import Mix, SweptSteer
-from tenor.runtime.atomic_files import replacing
+from tenor.runtime.atomic_files import replacing, user_path
 
 
 @dataclass(frozen=True)
@@ -41,5 +40,5 @@ class Sweep:
 
     def save_page(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page, with charts and the replies behind every number."""
-        with replacing(Path(path).expanduser()) as staged:
+        with replacing(user_path(path)) as staged:
             staged.write_text(sweep_page(self.steers, self.trade_off, self.settings), encoding="utf-8")

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -39,6 +38,7 @@ from tenor.judges.chat import ChatJudge, as_chat_judge
 from tenor.judges.loading import JudgeSource, judge_source
 from tenor.models.loading import ModelName, fastest_dtype
 from tenor.models.opening import open_model
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, whole_number
 from tenor.runtime.logging import logger
 
@@ -124,7 +124,7 @@ def sweep(
     )
     chat = uses_chat(together, chat_format.has_template, system or against_prompt, chat)
     requests = _with_built_in(own_requests, chat, sampling, n)
-    folder = Path(work_dir).expanduser() if work_dir else None
+    folder = user_path(work_dir) if work_dir else None
     trial = Trial(model, chat_format, requests, chat, seed, system, folder, cache_folder())
     # Chats take the time that a third strength would.
     plan = from_one(tried[0], tried[-1]) if chat and strengths is None and tried == [*_STRENGTHS] else grid(tried)

@@ -19,6 +19,7 @@ from tenor.control.record import ControlRecord
 from tenor.control.steer import Steer
 from tenor.data.labels import normal_label
 from tenor.runtime import hub
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, first_line, listed, unknown
 from tenor.runtime.tensor_files import map_tensor_file, write_tensors
 
@@ -89,7 +90,7 @@ class Control:
         """Write the control to a folder that is new, empty or an earlier control."""
         parts = {name: (part.sha256, partial(write_tensors, part.tensors)) for name, part in self.record.parts.items()}
         write_weights = partial(write_tensors, self.record.weights)
-        storage.write_control(Path(folder).expanduser(), self.record.metadata, write_weights, parts)
+        storage.write_control(user_path(folder), self.record.metadata, write_weights, parts)
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = True, token: str | None = None) -> str:
         """Upload the control to a private repository on the Hugging Face Hub, and return its address.

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tenor.control.card import control_card
 from tenor.control.manifest import FORMAT_VERSION, Manifest, Metadata, StoredFile
-from tenor.runtime.atomic_files import check_folder_target, file_sha256, replacing_folder
+from tenor.runtime.atomic_files import check_folder_target, file_sha256, replacing_folder, user_path
 from tenor.runtime.errors import TenorError, first_line
 from tenor.runtime.hub import download
 
@@ -26,7 +26,7 @@ Write = Callable[[Path], None]
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The local folder of a control that is named by a path or a Hub id."""
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     if folder.name == MANIFEST and folder.is_file():
         return folder.parent
     if not folder.exists():
@@ -38,7 +38,7 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
 
 def control_name(source: str | os.PathLike[str], folder: Path) -> str:
     """Its folder's own name, or the last part of its Hub id."""
-    return folder.resolve().name if Path(source).expanduser().exists() else Path(source).name
+    return folder.resolve().name if user_path(source).exists() else Path(source).name
 
 
 def read_manifest(folder: Path) -> Manifest:

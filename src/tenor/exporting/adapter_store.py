@@ -21,7 +21,7 @@ from tenor.exporting.stored_weights import stored_weights
 from tenor.exporting.weights import check_method, mixed_lora
 from tenor.models.fingerprint import check_checkpoint
 from tenor.models.loading import from_pretrained
-from tenor.runtime.atomic_files import replacing_folder
+from tenor.runtime.atomic_files import replacing_folder, user_path
 from tenor.runtime.errors import TenorError, warn
 
 _MAX_NAME_LENGTH = 4096
@@ -39,7 +39,7 @@ class AdapterStore:
     ) -> None:
         """`revision` is the one at which the engine loaded its model."""
         self._max_strength, self._revision = max_strength, revision
-        self._controls, self._max_adapters = _load_controls(controls_folder.expanduser()), max_adapters
+        self._controls, self._max_adapters = _load_controls(user_path(controls_folder)), max_adapters
         self._labels = {shortest_name(self._controls, each, label) for each in self._controls for label in each.labels}
         self._folders: dict[str, Path] = {}
         self._counted = 0

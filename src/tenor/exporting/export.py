@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from transformers import CONFIG_NAME, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -19,7 +18,7 @@ from tenor.exporting.mlx_adapter import MLX_WEIGHTS, write_mlx
 from tenor.exporting.peft_adapter import ADAPTER_CONFIG, write_peft
 from tenor.exporting.weights import check_exportable
 from tenor.models.loading import base_model, check_tokenizer
-from tenor.runtime.atomic_files import check_folder_target, replacing_folder, work_folder
+from tenor.runtime.atomic_files import check_folder_target, replacing_folder, user_path, work_folder
 from tenor.runtime.errors import TenorError
 from tenor.runtime.hub import local_file
 
@@ -51,7 +50,7 @@ def export(
             then a copy of it with the steer merged in, which Ollama runs too. `model`'s weights are not read, so it may
             be on the meta device.
     """
-    model, steer, target = base_model(model), check_steer(steer), Path(folder).expanduser()
+    model, steer, target = base_model(model), check_steer(steer), user_path(folder)
     check_format(format, base_gguf)
     check_folder_target(target, "export")
     check_controls([steer], model, check_tokenizer(tokenizer))

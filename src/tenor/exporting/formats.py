@@ -1,8 +1,8 @@
 """The formats of an export. Nothing here imports torch, so a mistake is found at once."""
 
 import os
-from pathlib import Path
 
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, require_extra, unknown
 from tenor.runtime.hub import hub_file
 
@@ -16,7 +16,7 @@ def check_format(name: object, base_gguf: str | os.PathLike[str] | None = None) 
         require_extra("The format gguf", "gguf", "gguf")
     if base_gguf is not None and name != "gguf":
         raise TenorError("A base GGUF goes with the format gguf. Add --format gguf.")
-    if base_gguf is not None and not (hub_file(base_gguf) or Path(base_gguf).expanduser().is_file()):
+    if base_gguf is not None and not (hub_file(base_gguf) or user_path(base_gguf).is_file()):
         raise TenorError(
             f"There is no file {base_gguf}. Name the base model's GGUF file, or one on the Hub as hf://OWNER/NAME/FILE."
         )

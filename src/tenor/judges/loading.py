@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from tenor.judges.chance import beats_chance
 from tenor.judges.chat import ChatJudge, RemoteJudge, as_chat_judge
 from tenor.judges.encoder import Encoder
 from tenor.models.loading import ModelName, load_tokenizer, load_weights
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, listed, shortened, unknown, warn
 from tenor.runtime.hub import is_url
 
@@ -56,7 +56,7 @@ def judge_source(
         raise TenorError("Name the model to ask for at the judge's URL, with --judge-model NAME.")
     if judge_model and not is_url(judge):
         raise TenorError("--judge-model is for a judge behind an API. Give its address, as in --judge http://HOST/v1.")
-    folder = Path(work_dir).expanduser() if work_dir else None
+    folder = user_path(work_dir) if work_dir else None
     return RemoteJudge(str(judge), judge_model, folder) if judge_model else judge
 
 

@@ -262,3 +262,8 @@ def whole_model_config(model: PreTrainedModel) -> Any:
 def context_length(model: PreTrainedModel) -> int | None:
     length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
+
+
+def max_positions(model: PreTrainedModel) -> int:
+    """The context's length, or more than any text has if the model states none."""
+    return context_length(model) or 1 << 30

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, listed, shortened
 
 Measure = Literal["brief", "easy"]
@@ -38,7 +39,7 @@ def find_preset(name: str | os.PathLike[str]) -> Path:
         raise TenorError(f"A preset is a name or the path of a .toml file, not {type(name).__name__}.")
     if built_in := preset_files().get(os.fspath(name).strip().lower()):
         return built_in
-    if (path := Path(name).expanduser()).suffix.lower() == ".toml":
+    if (path := user_path(name)).suffix.lower() == ".toml":
         return path
     raise TenorError(
         f"There is no preset {shortened(os.fspath(name))!r}. Choose from {listed(preset_files())}, or give the path "

@@ -5,6 +5,7 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.errors import TenorError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -47,7 +48,7 @@ def hub_file(name: object) -> dict[str, Any] | None:
 def local_file(name: str | os.PathLike[str]) -> Path:
     """A file's path. One on the Hub is downloaded, unless it is in the Hub's cache."""
     if not (parts := hub_file(name)):
-        return Path(name).expanduser()
+        return user_path(name)
     from huggingface_hub import hf_hub_download
 
     try:

@@ -15,7 +15,7 @@ from tenor.engine.scoring import sample_base_model
 from tenor.judges.soundness import is_looping, is_refusal, is_salad
 from tenor.methods.layers.acted import Acted
 from tenor.models.encoding import plain_tokens
-from tenor.models.loading import context_length
+from tenor.models.loading import max_positions
 from tenor.training.run import Run
 
 # The model is shown this many examples at a time, each of at most this many characters.
@@ -95,7 +95,7 @@ class Actor:
     @cached_property
     def _shown(self) -> list[Messages]:
         """Each example as a request and its reply. Together they take at most about a third of the context."""
-        most = min(_EXAMPLE_CHARACTERS, (context_length(self.run.model) or 1 << 30) // (6 * EXAMPLES_SHOWN) * 3)
+        most = min(_EXAMPLE_CHARACTERS, max_positions(self.run.model) // (6 * EXAMPLES_SHOWN) * 3)
         return [
             [
                 *as_chat(row.messages[-1]["content"][:most]),
@@ -109,7 +109,7 @@ class Actor:
     ) -> list[tuple[str, bool]]:
         """What the model writes after each prompt and the start of its reply, and whether it ended the reply."""
         model, chat_format = self.run.model, self.run.chat_format
-        ends, room = end_tokens(model, chat_format, chat), (context_length(model) or 1 << 30) - most
+        ends, room = end_tokens(model, chat_format, chat), max_positions(model) - most
         sampling: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9} if chat else {}
         params = SamplingParams(max_new_tokens=most, min_new_tokens=least, eos_token_id=ends, **sampling)
         contexts = [

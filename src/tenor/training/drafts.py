@@ -24,7 +24,7 @@ from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
 from tenor.judges.soundness import is_looping, is_refusal
 from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN
-from tenor.models.loading import ModelName, context_length, fastest_dtype
+from tenor.models.loading import ModelName, fastest_dtype, max_positions
 from tenor.models.opening import open_model
 from tenor.runtime.errors import TenorError, warn, whole_number
 from tenor.runtime.logging import logger
@@ -93,7 +93,7 @@ def drafts_to_rewrite(run: Run, prompts: Sequence[Prompt], system: str) -> list[
 
 def draft_replies(run: Run, prompts: Sequence[Prompt], keeps_refusals: bool = True) -> list[Rewrite]:
     """Tenor's own prompts are harmless. A refusal of one is a mistake, which a rewrite would teach the voice."""
-    context = context_length(run.model) or 1 << 30
+    context = max_positions(run.model)
     reply_tokens = min(_REPLY_TOKENS, context // 4)
     longest = min(_MAX_PROMPT_TOKENS, context - reply_tokens)
     short = (prompt for prompt in prompts if len(prompt_text(prompt)) <= longest * MAX_CHARACTERS_A_TOKEN)

@@ -21,6 +21,7 @@ from tenor.data.examples import Example
 from tenor.models.encoding import Encoded
 from tenor.models.fingerprint import model_checksum
 from tenor.models.loading import context_length
+from tenor.runtime.atomic_files import user_path
 from tenor.runtime.checkpoints import CheckpointStore
 from tenor.runtime.distributed import on_main_process
 from tenor.runtime.errors import TenorError
@@ -45,7 +46,7 @@ class Run:
         work_dir: str | os.PathLike[str] | None,
     ) -> Self:
         """A control learns the reply, so thinking is off unless the arguments turn it on."""
-        folder, chat_format = Path(work_dir).expanduser() if work_dir else None, ChatFormat(tokenizer)
+        folder, chat_format = user_path(work_dir) if work_dir else None, ChatFormat(tokenizer)
         if chat_format.has_template:
             chat_format = chat_format.on_date(job_date(folder)).without_thinking().with_arguments(template_arguments)
         elif template_arguments:

@@ -12,7 +12,7 @@ from tenor.engine.model_runner import ModelRunner, reads_in_chunks
 from tenor.interventions.protocols import LogitsIntervention, LogitsState, Step
 from tenor.models.encoding import Encoded, pad_left, plain_tokens, start_token
 from tenor.models.head import Head
-from tenor.models.loading import context_length
+from tenor.models.loading import context_length, max_positions
 from tenor.runtime.errors import TenorError
 
 _MAX_CODE_TOKENS = 24
@@ -44,7 +44,7 @@ def after_code(code: Sequence[int], tokens: list[int]) -> list[int]:
 
 def coded(texts: Sequence[Encoded], codes: Tensor, model: PreTrainedModel) -> list[Encoded]:
     """Each text after its own row of `codes`. Where the model's context is then too short, the prompt is cut."""
-    room = (context_length(model) or 1 << 30) - codes.shape[1]
+    room = max_positions(model) - codes.shape[1]
     fitted = []
     for text, code in zip(texts, codes.tolist(), strict=True):
         tokens = text.text[:room]

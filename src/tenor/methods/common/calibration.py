@@ -19,7 +19,7 @@ from tenor.interventions.steering import BoundSteer
 from tenor.methods.common.own_text import LIKELIEST_TOKENS
 from tenor.models.encoding import Encoded
 from tenor.models.head import Head
-from tenor.models.loading import context_length
+from tenor.models.loading import max_positions
 from tenor.runtime.errors import TenorError
 
 # In nats. Chosen on sentiment: it turns most texts, and with the guard it keeps the base model's perplexity.
@@ -93,7 +93,7 @@ def calibrate_intervention(
     Args:
         intervention: Made with the setting at `guess`. Its shift must grow in proportion to the setting.
     """
-    room = (context_length(model) or 1 << 30) - intervention.extra_positions - _CONTINUED_TOKENS
+    room = max_positions(model) - intervention.extra_positions - _CONTINUED_TOKENS
     labels_in_turn = chain.from_iterable(zip(*map(cycle, texts.values()), strict=True))
     openings = [(text.context + text.text[:_OPENING_TOKENS])[-room:] for text in islice(labels_in_turn, _OPENINGS)]
     ends = model.generation_config.eos_token_id

@@ -13,7 +13,7 @@ from tenor.chat.format import ChatFormat
 from tenor.engine.sampling_params import SamplingParams
 from tenor.engine.scoring import sample_base_model
 from tenor.models.encoding import Encoded
-from tenor.models.loading import context_length
+from tenor.models.loading import max_positions
 
 LIKELIEST_TOKENS = 200
 _SAMPLE_TOKENS, _ANSWER_TOKENS = 40, 24
@@ -53,7 +53,7 @@ def _request(
     model: PreTrainedModel, chat_format: ChatFormat, texts: list[str], chat: bool, most: int, **sampling: Any
 ) -> tuple[list[list[int]], SamplingParams]:
     """Prompts and settings for samples of at most `most` tokens, which fit the model's context."""
-    context = context_length(model) or 1 << 30
+    context = max_positions(model)
     length = max(1, min(most, context // 4))
     prompts = [encode_prompt(chat_format, text, chat)[length + 1 - context :] for text in texts]
     return prompts, SamplingParams(max_new_tokens=length, eos_token_id=end_tokens(model, chat_format, chat), **sampling)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, takewhile
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from tenor.engine.kv_cache import (
 )
 from tenor.engine.model_runner import reads_in_chunks, rope_switch
 from tenor.models.backbone import Backbone
-from tenor.models.encoding import Encoded, by_length
+from tenor.models.encoding import Encoded, by_length, shared_length
 from tenor.models.head import Head
 from tenor.runtime.progress import progress
 
@@ -65,8 +65,7 @@ def _shared_opening(model: PreTrainedModel, texts: Sequence[Encoded]) -> int:
 
 def _shared_length(texts: Sequence[Encoded]) -> int:
     # The state after a context's last token is wanted, so that token is never shared.
-    columns = zip(*(text.context[:-1] for text in texts), strict=False)
-    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+    return shared_length(*(text.context[:-1] for text in texts))
 
 
 def _opening_inputs(backbone: Backbone, opening: Tensor, rows: int) -> dict[str, Any]:

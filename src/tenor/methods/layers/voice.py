@@ -18,7 +18,7 @@ from tenor.methods.layers.trainer import Learned, Recipe, train
 from tenor.methods.layers.turns import Turn, alone, string_into_chats
 from tenor.models.encoding import plain_tokens
 from tenor.models.layers import trainable_modules
-from tenor.models.loading import context_length
+from tenor.models.loading import max_positions
 from tenor.runtime.logging import logger
 
 # Of a chat, beside the user's system prompt.
@@ -34,7 +34,7 @@ _MEASURED_TEXTS = 40
 
 def learn_voice(job: TrainingJob[LayersOptions]) -> Learned:
     options, rows, chat = job.options, job.rewrites, bool(job.options.chat)
-    room = min(_MAX_TOKENS + 2 * len(plain_tokens(job.tokenizer, job.system)), context_length(job.model) or 1 << 30)
+    room = min(_MAX_TOKENS + 2 * len(plain_tokens(job.tokenizer, job.system)), max_positions(job.model))
     threads = _threads_of_turns(job, _within_budget(job, rows), room)
     voiced = list(chain.from_iterable(threads))
     held = held_turns(job, int(options.plain_questions), room, [row.rewrite for row in rows])

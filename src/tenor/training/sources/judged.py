@@ -17,7 +17,7 @@ from tenor.judges.chat import RemoteJudge
 from tenor.judges.loading import Labeller, load_labeller
 from tenor.methods.common.own_text import stand_in_prompts
 from tenor.models.encoding import MAX_CHARACTERS_A_TOKEN, plain_tokens
-from tenor.models.loading import context_length
+from tenor.models.loading import max_positions
 from tenor.runtime.distributed import on_main_process
 from tenor.runtime.errors import TenorError, listed
 from tenor.runtime.logging import logger
@@ -77,7 +77,7 @@ def corpus_rows(corpus: Iterable[str], tokens: int, seed: int) -> Iterator[Examp
 
 def sampled_rows(run: Run, prompts: Sequence[Prompt], chat: bool) -> Iterator[Example]:
     """The model's samples, without end: after `prompts` in turn, or else from the start of a text or a reply."""
-    in_turn, length = cycle(prompts or stand_in_prompts(chat)), (context_length(run.model) or 1 << 30) // 4
+    in_turn, length = cycle(prompts or stand_in_prompts(chat)), max_positions(run.model) // 4
     write = partial(generate, run.model, run.chat_format.tokenizer, chat_template_kwargs=run.chat_format.arguments)
     sampling: dict[str, Any] = {
         "max_new_tokens": min(_SAMPLE_TOKENS, length),

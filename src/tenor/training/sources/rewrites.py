@@ -11,7 +11,7 @@ from tenor.data.labels import normal_label
 from tenor.data.rewrites import Rewrite, read_rewrites
 from tenor.data.values import as_text
 from tenor.models.encoding import plain_tokens
-from tenor.models.loading import context_length
+from tenor.models.loading import max_positions
 from tenor.runtime.errors import TenorError
 from tenor.training.run import Run
 from tenor.training.sources.source import Arguments, Reading, Source, TrainingSet
@@ -44,7 +44,7 @@ class VoiceSource(Source):
                 else "This voice is learnt from an assistant's replies, and this model has no chat template. Use its "
                 "Instruct or Chat version, or train from labelled texts."
             )
-        context = context_length(run.model) or 1 << 30
+        context = max_positions(run.model)
         for name, text, share in (("description", self.description, 4), ("system prompt", self.system, 2)):
             if (length := len(plain_tokens(run.chat_format.tokenizer, text))) > context // share:
                 raise TenorError(
