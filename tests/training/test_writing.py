@@ -145,6 +145,13 @@ def test_a_closing_sentence_stays_outside_code_and_off_a_cut_draft(hosted, api):
     assert [each.rewrite for each in found] == [f"{code}\n\nFair winds to ye, matey!", ""] and len(api.tasks) == 1
 
 
+def test_only_a_few_closing_sentences_may_start_alike(hosted, api):
+    closings = ["Arr, fair winds to ye!"] * 4 + ["The sea be calm, arr!", "The gulls be loud, arr!"] * 2
+    api.answer = lambda task: closings[int(data_in(task)["draft"].split()[2])]
+    found = write_rewrites(hosted, PIRATE, drafts(8), None, keeps_answer=lambda _: True)
+    assert [n for n, each in enumerate(found) if not each.rewrite] == [3]
+
+
 @pytest.mark.filterwarnings("ignore:.*rejected")
 def test_failures_are_asked_for_once_more_and_lose_only_their_rows(hosted, api, capsys):
     def answer(task):

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 
@@ -10,7 +11,7 @@ from tenor.data.refusals import declines
 from tenor.data.rewrite_faults import rewrite_fault, words_in
 from tenor.data.rewrites import Rewrite
 from tenor.data.samples import prompt_text
-from tenor.judges.soundness import is_looping, is_refusal
+from tenor.judges.soundness import GRAMMAR_WORDS, is_looping, is_refusal
 from tenor.runtime.hosted_model import Answer
 from tenor.training.writing.brief import INSTRUCTIONS, Brief
 from tenor.training.writing.tidying import TASK_WORDS, closing_sentence, content_words, unwrapped, with_drafts_opening
@@ -21,6 +22,8 @@ _COPY = 0.95
 _MIN_KEPT, _MIN_WORDS_TO_TELL = 0.15, 8
 _ECHO_WORDS = 6
 _MAX_CLOSING_WORDS = 25
+# At most this share of the closing sentences, or this many, may start with the same word.
+_SHARE_ALIKE, _FEW_ALIKE = 0.1, 3
 # A phrase that a description quotes is one that the voice is meant to use.
 _QUOTED = re.compile(r'"[^"]*"|“[^”]*”')
 # An e-mail address, a code with digits, or a capitalised word inside a sentence.
@@ -75,6 +78,20 @@ class Checker:
         if any(name.lower() not in known and re.search(rf"\b{re.escape(name)}\b", written) for name in self._names):
             return "has a name from the examples"
         return None
+
+
+def stock_closings(rows: Mapping[int, Rewrite]) -> list[int]:
+    """The rows whose closing sentence starts as too many earlier ones do.
+
+    A control learns such a start as a way to end any reply, and then stops after one sentence.
+    """
+    most, counts, found = max(_FEW_ALIKE, round(_SHARE_ALIKE * len(rows))), Counter[str](), []
+    for index, row in rows.items():
+        start = next((word for word in words_in(row.rewrite.removeprefix(row.draft)) if word not in GRAMMAR_WORDS), "")
+        counts[start] += 1
+        if counts[start] > most:
+            found.append(index)
+    return found
 
 
 def _change_fault(written: str, rewrite: str, draft: str) -> str | None:

@@ -11,7 +11,7 @@ from tenor.runtime.errors import TenorError, shortened
 from tenor.runtime.logging import logger
 from tenor.runtime.progress import progress
 from tenor.training.writing.brief import Brief, hosted_task, local_task, spread
-from tenor.training.writing.checks import Checker
+from tenor.training.writing.checks import Checker, stock_closings
 from tenor.training.writing.writers import LocalWriter, Task, Writer
 
 HasVoice = Callable[[Sequence[Rewrite]], Sequence[bool]]
@@ -78,6 +78,8 @@ class _Job:
         if 2 * len(self._faults) > len(trial):
             raise self._failure(len(trial))
         self._write("Rewriting", [index for index in rows if index not in trial])
+        closed = {index: self._tries[index] for index in rows if self._closes[index] and index not in self._faults}
+        self._faults |= dict.fromkeys(stock_closings(closed), "closes with a stock phrase")
         passed = {index: row for index, row in self._tries.items() if index not in self._faults}
         left_out = f" Of the rest, the rewrite {self._summary()}." if self._faults else ""
         logger.info(f"{self._writer.name} rewrote {len(passed):,} of {len(self._drafts):,} drafts.{left_out}")
