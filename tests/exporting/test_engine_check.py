@@ -91,6 +91,14 @@ def test_it_allows_for_quantisation(strength, verdict, tokenizer, stand_in):
     assert verdict in found.verdict() and found.largest_difference > 0.05
 
 
+@pytest.mark.parametrize("strength, factor", [(0.8, 0.8), (1, None), (1.25, 1.25)])
+def test_a_close_strength_is_found_even_where_the_share_would_pass(strength, factor, tokenizer, stand_in, monkeypatch):
+    monkeypatch.setattr("tenor.exporting.engine_check._SHARE_TOLERANCE", 0.45)
+    steer = random_control(model := tiny.model("llama")).toward("pirate")
+    found = compare_engine(stand_in(tenor.apply(model, strength * steer)), model, tokenizer, steer)
+    assert (found.better_factor, found.is_steered_as_meant) == (factor, strength == 1)
+
+
 def test_another_prompt_is_found_though_the_weights_are_right(tokenizer, stand_in):
     steer = random_control(model := tiny.model("llama")).toward("pirate")
     assert compare_engine(stand_in(tenor.apply(model, steer)), model, tokenizer, steer).largest_difference < 1e-4

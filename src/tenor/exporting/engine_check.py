@@ -29,6 +29,9 @@ _ROUNDING = 0.05
 _SHARE_TOLERANCE = 0.15
 # The most that the rest may be, against the steer's own change.
 _MAX_REST = 0.7
+# A voice's effect levels off, so the share hardly tells close strengths apart. These are tried too, and the engine is
+# taken to run one if that leaves less than this much of its difference from the steered model.
+_OTHER_STRENGTHS, _MAX_LEFT = (0.8, 1.25), 0.5
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,15 @@ class Comparison:
     share: float
     # The size of the engine's other changes, where the steer's change has size 1.
     rest: float
+    # A factor on the steer that fits the engine far better than the steer itself does.
+    better_factor: float | None
     # Tenor's count and the engine's, for a prompt where they differ.
     prompt_lengths: tuple[int, int] | None
 
     @property
     def is_steered_as_meant(self) -> bool:
-        return not self.prompt_lengths and abs(self.share - 1) <= _SHARE_TOLERANCE and self.rest <= _MAX_REST
+        is_close = abs(self.share - 1) <= _SHARE_TOLERANCE and self.rest <= _MAX_REST
+        return is_close and not self.prompt_lengths and not self.better_factor
 
     def verdict(self) -> str:
         if self.prompt_lengths:
@@ -63,6 +69,8 @@ class Comparison:
             return "The engine is steered as meant."
         if abs(self.share) <= _SHARE_TOLERANCE and self.rest <= _MAX_REST:
             return "The engine is not steered. Check that it has loaded the export, and that --served-as names it."
+        if self.better_factor:
+            return f"The engine is at another strength, about {self.better_factor:g} times this. Check its strengths."
         if self.rest <= _MAX_REST:
             return f"The engine is at another strength: it shows {self.share:.0%} of this steer. Check its strengths."
         return (
@@ -85,6 +93,7 @@ def compare_engine(
     """The engine continues each prompt greedily, and Tenor reads that same text with the steer and without."""
     chat_format = ChatFormat(tokenizer).with_arguments(template_arguments(steer, {}))
     chat, steered, vocabulary = chat_format.has_template, apply(model, steer, guard=None), _Vocabulary(tokenizer)
+    others = [apply(model, factor * steer, guard=None) for factor in _OTHER_STRENGTHS]
     rows: list[Tensor] = []
     misread_rows: list[Tensor] = []
     prompt_lengths = None
@@ -94,7 +103,7 @@ def compare_engine(
         if chat and continuation.prompt_tokens != len(tokens):
             # Tenor's server and its Modelfile close a thought that the template leaves open. Other engines do not.
             tokens = chat_format.encode(chat_format.render(prompt, open_turn=True))
-        compared = _side_by_side(continuation, tokens, vocabulary, steered, model)
+        compared = _side_by_side(continuation, tokens, vocabulary, steered, model, *others)
         if continuation.prompt_tokens is None or continuation.prompt_tokens == len(tokens):
             rows += compared
         else:
@@ -103,9 +112,9 @@ def compare_engine(
     # Only a prompt that both read alike shows whether the weights are right.
     if not (rows := rows or misread_rows):
         raise TenorError("The engine gave no log-probabilities for this model's tokens, so it cannot be checked.")
-    found, expected, base = torch.cat(rows, dim=1)
+    found, expected, base = torch.cat(rows, dim=1)[:3]
     # Only differences among a position's tokens matter, and a likely token counts for more than a rare one.
-    shown, intended = torch.cat([_weighted_changes(*row) for row in rows], dim=1)
+    shown, intended = torch.cat([_weighted_changes(*row[:3]) for row in rows], dim=1)
     if not intended.any():
         raise TenorError("This steer does not change the model, so there is nothing to check.")
     share = shown.dot(intended) / intended.dot(intended)
@@ -115,8 +124,18 @@ def compare_engine(
         largest_difference_from_base=float((found - base).abs().max()),
         share=float(share),
         rest=float((shown - share * intended).norm() / intended.norm()),
+        better_factor=_better_factor(rows),
         prompt_lengths=prompt_lengths,
     )
+
+
+def _better_factor(rows: list[Tensor]) -> float | None:
+    for place, factor in enumerate(_OTHER_STRENGTHS, start=3):
+        # Both are changes from the steered model: the engine's, and that of the steer at this factor.
+        shown, predicted = torch.cat([_weighted_changes(row[0], row[place], row[1]) for row in rows], dim=1)
+        if (shown - predicted).norm() < _MAX_LEFT * shown.norm():
+            return factor
+    return None
 
 
 class _Vocabulary:
