@@ -45,6 +45,8 @@ def test_a_sentence_with_something_private_is_left_out_and_the_rest_stays(senten
         ("hey there, lovely", "hey there, lovely"),
         ("Priyanka, lovely", "Lovely"),
         ("Well, lovely", "Well, lovely"),
+        ("Yikes, lovely", "Yikes, lovely"),
+        ("Awww, lovely", "Awww, lovely"),
     ],
 )
 def test_a_greeting_loses_only_its_name(opening, kept):

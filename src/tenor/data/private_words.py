@@ -28,6 +28,11 @@ _PERSON = r"([^\W\d_]{2,}(?:[ '’-][^\W\d_]{2,}){0,2}?)"
 _NAMED = re.compile(rf"\b(?:{_TITLE}|(?i:{_INTRODUCTION})) ([^\W\d_]{{2,}}(?: [^\W\d_]{{2,}})?)")
 _GREETED = re.compile(rf"(?m)\b(?i:{_GREETING}),? {_PERSON}(?=[,.!]|$)")
 _OPENS_WITH = re.compile(r"\s*([^\W\d_]{2,}), ")
+# These stand where a name would, and are part of a voice.
+_INTERJECTION = re.compile(
+    r"(?i)a+[hw]+|o+[fh]+|wh?o+ps|oo+ps|hm+|um+|ugh|arr+|wow+|whoa|yikes|yay|yeah|yep|yup|nope|ouch|phew|gosh|hooray|"
+    r"ahoy|aye|alas|alright|okay|awesome|brilliant|hello|hey|hi|howdy|bummer|congrats|cheers|absolutely|honestly"
+)
 # After a word, a comma or a dash, a capital is no sign of a new sentence.
 _INSIDE_A_SENTENCE = re.compile(r"(?:[\w,;] +|(?<=\S) ?[-–—/(&] *|,\n+|\n[-–—~] ?(?=\w+\s*\Z))(?=([^\W\d_]{2,}))")
 # The full stop of a title, of a list's number or of "Apt. 4" ends no sentence.
@@ -52,7 +57,8 @@ def _names(texts: Sequence[str], requests: Sequence[str]) -> set[str]:
     names, inside, uses = set[str](), Counter[str](), Counter(word for own in words for word in own)
 
     def is_rare(word: str) -> bool:
-        return word.lower() not in _common_words() and in_texts[word] < _MIN_TEXTS_OF_A_CATCHWORD
+        is_common = word.lower() in _common_words() or _INTERJECTION.fullmatch(word)
+        return not is_common and in_texts[word] < _MIN_TEXTS_OF_A_CATCHWORD
 
     for index, text in enumerate([*texts, *requests]):
         names |= {word for found in _NAMED.findall(text) for word in found.split() if word.istitle()}
