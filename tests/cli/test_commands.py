@@ -153,6 +153,7 @@ def test_a_wrong_flag_or_file_is_refused_before_torch_is_imported(control_folder
         "no draft or rewrite column": [*voice, "--rewrites", str(write("sheet.csv", "prompt,reply\nHi,Hello"))],
         "missing.jsonl": [*voice, "--examples", "missing.jsonl"],
         "and Tenor found 1.": [*voice, "--examples", str(write("post.md", "Well met, friend."))],
+        "give it as --rewrites": ["inspect", str(write("edits.csv", "prompt,draft,rewrite\nHi,Hello,Ahoy"))],
         "no preset 'posh'": [*voice, "--preset", "posh"],
         "what kind of file": ["drafts", "--model", "./model", "-o", "drafts.doc"],
         "no label column": [voice[0], str(tmp_path / "sheet.csv"), *voice[3:], "--text-column", "reply"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from tenor.checking.scorers.scorer import Objection, Score, Scorer
 from tenor.checking.trial import BASE, ReplyPair, Setting, Trial
@@ -133,7 +134,8 @@ def search(trial: Trial, subjects: Sequence[Subject], also: Sequence[Setting] = 
 
 
 def _first_turns(trial: Trial, wanted: list[tuple[Curve, float]], also: Sequence[Setting]) -> list[tuple[Curve, Point]]:
-    logger.info("Measuring " + ", ".join(f"{curve.subject.name} at {each:g}" for curve, each in wanted) + ".")
+    for name, own in groupby(wanted, lambda pair: pair[0].subject.name):
+        logger.info(f"Measuring {name} at {', '.join(f'{strength:g}' for _, strength in own)}.")
     base, *replies = trial.run([BASE, *(curve.subject.at(strength) for curve, strength in wanted), *also])
     points = []
     with progress("Scoring", len(wanted)) as advance:

@@ -63,7 +63,7 @@ def sweep(
     away_from: flags.AwayFrom = None,
     strict: Annotated[bool, Option("--strict", help="Exit with status 1 unless strength 1 passes.")] = False,
     strengths: Annotated[
-        str | None, Option(metavar="S,S,...", help="The strengths to try. Default: from 0.5 to 1.5.")
+        str | None, Option(metavar="S,S,...", help="The strengths to try. Default: 1, then others if needed.")
     ] = None,
     output: Annotated[Path, flags.output("FILE.html", "The report.")] = Path("sweep.html"),
     as_json: flags.Json = False,

@@ -50,6 +50,8 @@ class Role:
 
     def require(self, columns: Sequence[str], source: str) -> str:
         column = self.find(columns, source)
+        if column is None and self.has_flag and {"draft", "rewrite"} <= set(columns):
+            raise TenorError(f"{source} has no {self.name} column. It is a sheet of rewrites: give it as --rewrites.")
         if column is None:
             raise TenorError(
                 f"{source} has no {self.name} column. Its columns are: {listed(columns)}. {self.advice()} "

@@ -41,7 +41,8 @@ def export_card(format: str, model: PreTrainedModel, steer: Steer, **values: Any
         is_local=base != model_name(model),
         base=base or "BASE_MODEL",
         served_name=served_name(steer),
-        check=f"tenor export {_steer_flags(steer)} --check",
+        check="# In another terminal, in the folder that holds the controls:\n"
+        f"tenor export {_steer_flags(steer)} --check",
         shell=_shell_word,
         **values,
     )

@@ -9,6 +9,7 @@ from tenor.models.head import Head
 from tenor.models.loading import base_model, load_model, load_tokenizer, model_revision
 from tenor.models.records import BaseModelRecord
 from tenor.runtime.errors import TenorError
+from tenor.runtime.logging import logger
 
 
 def open_model(
@@ -28,6 +29,7 @@ def open_model(
     if usual and model == usual.name:
         revision = revision or usual.revision
     if isinstance(model, str | os.PathLike):
+        logger.info(f"Loading {model}.")
         model = load_model(model, device, dtype, revision, quantize)
     elif quantize:
         raise TenorError("quantize is for a model that is given by name. Load yours with a quantization_config.")
