@@ -53,12 +53,7 @@ def learn_voice(job: TrainingJob[LayersOptions]) -> Learned:
     modules, rank = trainable_modules(job.model), int(options.rank)
     state = initial_state(job.model, modules, replies, answers, labels=1, rank=rank, steers_opening=False)
     # Without a chat, nothing marks where a prompt ends, so the LoRA cannot learn to leave it alone.
-    recipe = Recipe(
-        float(options.learning_rate),
-        _TOKENS_A_STEP,
-        _ANCHOR if chat else 0,
-        only_in_replies=chat and any(isinstance(row, Acted) for row in rows),
-    )
+    recipe = Recipe(float(options.learning_rate), _TOKENS_A_STEP, _ANCHOR if chat else 0, only_in_replies=chat)
     state = train(job, "voice", state, data, recipe)
     return Learned(lora_factors(state), len(voiced), tokens, epochs)
 
