@@ -142,7 +142,7 @@ def test_every_command_runs(run, classifier, api, tmp_path, monkeypatch):
                 assert list(server.client.models.list()), shown
         elif "--check" in words:
             with running(chat_model, [named(tenor.load("pirate"), "pirate")]) as server:
-                served = f"--served-as={next(iter(server.client.models.list())).id}@pirate=0.8"
+                served = f"--served-as={next(iter(server.client.models.list())).id}@pirate"
                 status, _, errors = run(*words[: words.index("--check") + 1], server.url, served)
         else:
             if words[:2] == ["rate", "report"]:

@@ -24,8 +24,7 @@ def table(findings: dict[str, Finding]) -> str:
             limits.append("requests that arrive apart do not share a batch")
         names[f"{finding.verdict.capitalize()}: {', and '.join(filter(None, limits))}".removesuffix(": ")].append(name)
     order = sorted(names, key=lambda kind: (not kind.startswith("Works"), kind))
-    listed = {kind: ", ".join(f"`{name}`" for name in names[kind]) for kind in order} | {"Works": "All the others"}
-    rows = [f"| {kind} | {len(names[kind])} | {listed[kind]} |" for kind in order]
+    rows = [f"| {kind} | {len(names[kind])} | {', '.join(f'`{name}`' for name in names[kind])} |" for kind in order]
     return "\n".join(
         [f"| In transformers {transformers.__version__} | Count | `model_type` |", "| --- | --- | --- |", *rows]
     )

@@ -36,6 +36,6 @@ def test_the_survey_sees_a_reply_that_depends_on_its_neighbour(monkeypatch):
     assert survey("llama4_text").verdict == "wrong"
 
 
-def test_the_manual_counts_every_architecture_and_none_as_wrong():
+def test_the_manual_lists_every_architecture_and_none_as_wrong():
     table = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8").partition("| In transformers")[2]
-    assert sum(map(int, re.findall(r"\| (\d+) \|", table))) >= len(ARCHITECTURES) and "| Wrong" not in table
+    assert set(ARCHITECTURES) <= set(re.findall("`(.+?)`", table)) and "| Wrong" not in table
