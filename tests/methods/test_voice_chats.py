@@ -1,6 +1,7 @@
 """From rewrites to the chats that a voice trains on: their tokens, and the target at each place."""
 
 import re
+from copy import deepcopy
 from dataclasses import replace
 from itertools import pairwise
 from string import ascii_uppercase
@@ -13,6 +14,8 @@ from tenor.chat.format import ChatFormat
 from tenor.control.method import TrainingJob
 from tenor.data.rewrites import Rewrite
 from tenor.data.samples import as_chat
+from tenor.interventions.protocols import LayerIntervention
+from tenor.interventions.steering import BoundSteer
 from tenor.methods.layers import acted, rewritten
 from tenor.methods.layers.acted import Acted, acted_turns
 from tenor.methods.layers.held import held_turns
@@ -21,6 +24,7 @@ from tenor.methods.layers.rewritten import rewritten_turns
 from tenor.methods.layers.targets import Targets
 from tenor.methods.layers.threads import in_threads
 from tenor.methods.layers.turns import alone, string_into_chats
+from tenor.models.encoding import Encoded
 from tenor.runtime.checkpoints import CheckpointStore
 from tenor.runtime.optimiser import seeded
 from tests import tiny
@@ -181,8 +185,22 @@ def test_acting_that_changes_nothing_teaches_the_base_models_distribution(make_j
     assert own.anchored.nonzero().flatten().tolist() == [0, 1, 2]
 
 
+def test_an_actor_under_a_lora_is_read_as_the_model_with_that_lora_merged(make_job):
+    job, name = make_job(), "model.layers.0.mlp.down_proj"
+    merged, text = deepcopy(job.model), Encoded([1, 2, 3], [4, 5, 6, 7])
+    weight = merged.get_submodule(name).weight.data
+    down, up = torch.randn(1, 2, weight.shape[1]), torch.randn(1, weight.shape[0], 2)
+    weight += up[0] @ down[0]
+    steer = BoundSteer({LayerIntervention({name: (down, up)}): [1]})
+    ((_, found),) = acted._read(job, steer, [(text, text.context)])
+    for model, log_probs in ((job.model, found.base), (merged, found.base + found.shift)):
+        expected = tiny.own_log_probs(model, [1, 2, 3, 4, 5, 6])[2:].gather(1, found.candidates)
+        torch.testing.assert_close(log_probs[:, :-1], expected, atol=1e-4, rtol=0)
+    assert found.shift.abs().max() > 0.01
+
+
 def test_acting_teaches_what_it_raises_everywhere_and_not_what_it_changes_in_one_place(make_job, monkeypatch):
-    def read(job, texts):
+    def read(job, steer, texts):
         ((text, _),) = texts
         base = torch.zeros(len(text.text), len(job.tokenizer))
         raised = base.clone()

@@ -12,10 +12,16 @@ from tenor import TenorError, TenorWarning
 from tenor.data.practice import is_task, practice_drafts
 from tenor.data.rewrites import Rewrite, read_rewrites
 from tenor.data.samples import as_chat
+from tenor.interventions.steering import BoundSteer
 from tenor.methods.layers import Layers
+from tenor.methods.layers.options import LayersOptions
 from tenor.models.encoding import Encoded
 from tenor.runtime.hosted_model import Answer
+from tenor.runtime.optimiser import seeded
 from tenor.runtime.tensor_files import digest
+from tenor.training.acting import Actor
+from tenor.training.first_student import first_student
+from tenor.training.run import Run
 from tenor.training.writing import LocalWriter
 from tests import tiny
 from tests.hosted import failure
@@ -70,12 +76,12 @@ def actor_says(monkeypatch):
     """Stands in for a model that can act. `say` takes all that it has read."""
 
     def install(say):
-        def sample(model, contexts, params):
-            texts = (say(tokenizer.decode(context)) + "<|end|>" for context in contexts)
+        def sample(title, model, prompts, params):
+            texts = (say(tokenizer.decode(context)) + "<|end|>" for context, _ in prompts)
             return [Encoded([], tokenizer(text).input_ids) for text in texts]
 
         tokenizer = tiny.tokenizer()
-        monkeypatch.setattr("tenor.training.acting.sample_base_model", sample)
+        monkeypatch.setattr("tenor.training.acting.sample_texts", sample)
 
     return install
 
@@ -246,17 +252,29 @@ def test_a_model_that_can_neither_write_nor_act_the_voice_is_said_to_early(model
         described(model)
 
 
-def test_examples_alone_are_shown_to_the_model_without_private_words_and_never_learnt(
-    model, taught, actor_says, tmp_path
-):
+def test_examples_reach_only_the_actor_and_without_their_private_words(model, taught, actor_says, tmp_path):
     prompts = []
     actor_says(lambda read: prompts.append(read) or goes_on(read))
     described(model, describe=None, examples=TRANSCRIPTS, keep_rewrites=tmp_path / "kept.jsonl")
     assert all("crate be sailin'" in read and "Ngozi" not in read and "48213" not in read for read in prompts)
-    assert [row.draft for row in taught[0]] == [row.draft for row in DRAFTS]
-    assert not any("crate" in row.rewrite for row in taught[0])
+    actors_rows, controls_rows = taught
+    assert "crate" in str(actors_rows) and not any(word in str(actors_rows) for word in ("Ngozi", "48213"))
+    assert [row.draft for row in controls_rows] == [row.draft for row in DRAFTS]
+    assert all(row.steer.shifts_layers and "crate" not in row.rewrite for row in controls_rows)
     kept = [json.loads(line)["rewrite"] for line in (tmp_path / "kept.jsonl").read_text().splitlines()]
-    assert kept == [""] * 30 + [row.rewrite for row in taught[0][30:]]
+    assert kept == [""] * 30 + [row.rewrite for row in controls_rows[30:]]
+
+
+def test_the_actor_writes_as_the_examples_that_it_was_trained_on(model):
+    examples = [Rewrite(as_chat(f"{place}?"), "", "z" * 24) for place in PLACES]
+    run = Run.start(model, tiny.tokenizer(chat=True), {}, 0, None)
+    with seeded(0):
+        student = first_student(run, LayersOptions(chat=True, learning_rate=0.1), examples)
+        plain, trained = (
+            "".join(text for text, _ in Actor(run, 8, steer=steer)._write([("Why?", "zz")] * 20, 8))
+            for steer in (BoundSteer(), student)
+        )
+    assert trained.count("z") > 5 * (plain.count("z") + 1)
 
 
 def test_a_model_with_no_chat_template_learns_from_its_text_under_the_description(monkeypatch, taught):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,10 @@ from tenor.data.prose import whole_sentences
 from tenor.data.rewrites import Rewrite
 from tenor.data.samples import Messages, Prompt, as_chat, prompt_text, with_system
 from tenor.engine.sampling_params import SamplingParams
-from tenor.engine.scoring import sample_base_model
+from tenor.engine.scoring import sample_texts
+from tenor.interventions.steering import BoundSteer
 from tenor.judges.soundness import is_looping, is_refusal, is_salad
-from tenor.methods.layers.acted import Acted
+from tenor.methods.layers.acted import Acted, lora_weights
 from tenor.models.encoding import plain_tokens
 from tenor.models.loading import max_positions
 from tenor.training.run import Run
@@ -31,12 +32,13 @@ _CLOSING = re.compile(r"\s[^\d`]+")
 
 @dataclass(frozen=True)
 class Actor:
-    """The model after a description of a voice, some examples of it, or both."""
+    """The model after a description of a voice, some examples of it, or both, and under any `steer` toward it."""
 
     run: Run
     reply_tokens: int
     description: str = ""
     examples: Sequence[Rewrite] = ()
+    steer: BoundSteer = field(default_factory=BoundSteer)
 
     def answer(self, drafts: Sequence[Rewrite]) -> list[Rewrite]:
         """Its own sound replies to the drafts' requests, from the first word."""
@@ -52,9 +54,9 @@ class Actor:
         starts = [(self._prompt(draft, index), _opening(draft.draft)) for index, draft in enumerate(drafts)]
         written = zip(drafts, starts, self._write(starts, self.reply_tokens), strict=True)
         return [
-            Acted(draft.messages, draft.draft, opening + text, draft.ended and ended, prompt, opening)
+            Acted(draft.messages, draft.draft, opening + text, draft.ended and ended, prompt, opening, self.steer)
             if _is_sound(text)
-            else Acted(draft.messages, draft.draft, draft.draft, draft.ended, prompt, opening)
+            else Acted(draft.messages, draft.draft, draft.draft, draft.ended, prompt, opening, self.steer)
             for draft, (prompt, opening), (text, ended) in written
         ]
 
@@ -118,14 +120,14 @@ class Actor:
         ]
 
         def write() -> list[tuple[str, bool]]:
-            fitting = [context for context in contexts if len(context) <= room]
+            fitting = [(context, self.steer) for context in contexts if len(context) <= room]
             replies = (
                 (chat_format.tokenizer.decode(each.text, skip_special_tokens=True), each.text[-1] in ends)
-                for each in sample_base_model(model, fitting, params)
+                for each in sample_texts("Acting the voice", model, fitting, params)
             )
             return [next(replies) if len(context) <= room else ("", False) for context in contexts]
 
-        return self.run.stage("acting", [contexts, most], write) if contexts else []
+        return self.run.stage("acting", [contexts, most, lora_weights(self.steer)], write) if contexts else []
 
 
 def _opening(draft: str) -> str:

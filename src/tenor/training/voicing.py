@@ -11,6 +11,7 @@ from tenor.checking.voice_probe import fit_probe, voice_scores
 from tenor.data.practice import is_task
 from tenor.data.rewrites import MIN_REWRITES, Rewrite
 from tenor.data.samples import Prompt
+from tenor.interventions.steering import BoundSteer
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.prompts import stock_prompts
 from tenor.runtime.distributed import on_main_process
@@ -18,6 +19,7 @@ from tenor.runtime.errors import warn
 from tenor.runtime.logging import logger
 from tenor.training.acting import EXAMPLES_SHOWN, Actor
 from tenor.training.drafts import MAX_PROMPTS
+from tenor.training.first_student import first_student
 from tenor.training.run import Run
 from tenor.training.writing import Brief, LocalWriter, Writer, WriterFailed, write_rewrites
 from tenor.training.writing.brief import spread
@@ -68,14 +70,17 @@ class Voicing:
             if has_others:
                 return []
             warn(f"{_FAINT} You can stop now, and give the description a few typical words. {WRITER_ADVICE}")
-        return self.by_acting(examples, drafts)
+        return self._by_acting(examples, drafts, BoundSteer())
 
-    def by_acting(self, examples: Sequence[Rewrite], drafts: Sequence[Rewrite]) -> list[Rewrite]:
+    def by_examples(self, examples: Sequence[Rewrite], drafts: Sequence[Rewrite]) -> list[Rewrite]:
         """Trained on `examples` directly, a control would have the voice only for their subject, and recite them."""
+        return self._by_acting(examples, drafts, first_student(self.run, self.options, examples))
+
+    def _by_acting(self, examples: Sequence[Rewrite], drafts: Sequence[Rewrite], steer: BoundSteer) -> list[Rewrite]:
         logger.info(f"With no writer, the voice is only as good as the model's own acting. {WRITER_ADVICE}")
         # The start of a reply shows its voice.
         length = max(1, self.options.reply_tokens // 2)
-        actor = Actor(self.run, length, self.brief.description, spread(examples, _GIVEN_EXAMPLES))
+        actor = Actor(self.run, length, self.brief.description, spread(examples, _GIVEN_EXAMPLES), steer)
         drafts = spread(drafts, _ACTED_DRAFTS)
         tasks, others = ([draft for draft in drafts if is_task(draft) == wanted] for wanted in (True, False))
         rows, tokenizer = actor.continue_drafts(others), self.run.chat_format.tokenizer

@@ -6,18 +6,21 @@ Those are the voice's. Everything else that acting changes is left out.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from scipy.optimize import brentq
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tenor.chat.encoding import encode_prompt
 from tenor.control.method import TrainingJob
 from tenor.data.rewrites import Rewrite
 from tenor.data.samples import Prompt
+from tenor.interventions.protocols import LayerIntervention
+from tenor.interventions.shifts import LayerHooks
+from tenor.interventions.steering import BoundSteer, stack_steers
 from tenor.methods.common.reading import read_each
 from tenor.methods.layers.options import LayersOptions
 from tenor.methods.layers.repeats import continues_run
@@ -26,6 +29,7 @@ from tenor.methods.layers.targets import Targets, bucket_tokens
 from tenor.methods.layers.turns import OPENING_TOKENS, Turn, encode_reply, hold_opening
 from tenor.models.encoding import Encoded, plain_tokens
 from tenor.models.head import Head, head_shape
+from tenor.models.twin import inference_twin
 
 # At one place, a token is the voice's by as much as acting makes it more than this many times likelier.
 _TIMES_LIKELIER = 3
@@ -40,13 +44,20 @@ _VOICE_WEIGHT = 3.0
 
 @dataclass(frozen=True)
 class Acted(Rewrite):
-    """A reply that the model wrote itself after `acting_prompt`, going on from the draft's `opening`.
+    """A reply that the model wrote itself after `acting_prompt` and under `steer`, going on from the draft's `opening`.
 
     The rewrite may be the draft itself. Along that, a plain reply learns to take up the voice.
     """
 
     acting_prompt: Prompt = ""
     opening: str = ""
+    # The same for all the rows of a job.
+    steer: BoundSteer = field(default_factory=BoundSteer)
+
+
+def lora_weights(steer: BoundSteer) -> list[object]:
+    """So that a killed job never resumes under another actor."""
+    return [each.factors for each in steer.strengths if isinstance(each, LayerIntervention)]
 
 
 def acted_turns(job: TrainingJob[LayersOptions], rows: Sequence[Acted], room: int) -> list[Turn]:
@@ -54,7 +65,8 @@ def acted_turns(job: TrainingJob[LayersOptions], rows: Sequence[Acted], room: in
         return []
     texts = [encode_reply(job, row.messages, row.rewrite, row.ended, room) for row in rows]
     acting = [encode_prompt(job.chat_format, row.acting_prompt, bool(job.options.chat)) for row in rows]
-    found = stage_of_targets(job, "acted", list(zip(texts, acting, strict=True)), partial(_read, job))
+    pairs, steer = list(zip(texts, acting, strict=True)), rows[0].steer
+    found = stage_of_targets(job, "acted", pairs, partial(_read, job, steer), lora_weights(steer))
     readings = [reading for _, reading in found]
     typical = _how_typical(Targets.joined(readings), head_shape(job.model)[0])
     openings = [plain_tokens(job.tokenizer, row.opening) for row in rows]
@@ -70,14 +82,24 @@ def acted_turns(job: TrainingJob[LayersOptions], rows: Sequence[Acted], room: in
 
 
 @torch.no_grad()
-def _read(job: TrainingJob[LayersOptions], texts: Sequence[tuple[Encoded, list[int]]]) -> list[Taught]:
+def _read(
+    job: TrainingJob[LayersOptions], steer: BoundSteer, texts: Sequence[tuple[Encoded, list[int]]]
+) -> list[Taught]:
     """Each text after its own prompt, and after the one that makes the model act."""
-    head, plain = Head(job.model), [text for text, _ in texts]
+    head, actor, plain = Head(job.model), _under(steer, job.model), [text for text, _ in texts]
     acting = [Encoded(context, text.text) for text, context in texts]
     return [
         (text.text, Targets.between(head(base).log_softmax(1), head(acted).log_softmax(1)))
-        for text, base, acted in zip(plain, read_each(job.model, plain), read_each(job.model, acting), strict=True)
+        for text, base, acted in zip(plain, read_each(job.model, plain), read_each(actor, acting), strict=True)
     ]
+
+
+def _under(steer: BoundSteer, model: PreTrainedModel) -> PreTrainedModel:
+    twin, strengths = inference_twin(model), stack_steers([steer])
+    hooks = LayerHooks(twin, lambda: strengths)
+    for lora in strengths:
+        hooks.attach(lora)
+    return twin
 
 
 def _how_typical(readings: Targets, vocabulary: int) -> Tensor:

@@ -80,5 +80,5 @@ class FromDescription(VoiceSource):
         if self._writer:
             return voicing.by_writer(self._writer, drafts)
         if self._examples:
-            return voicing.by_acting(self._examples, drafts)
+            return voicing.by_examples(self._examples, drafts)
         return voicing.by_the_model(drafts, has_others=least < MIN_REWRITES)
