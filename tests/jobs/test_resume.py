@@ -102,7 +102,8 @@ def interrupted(run, tmp_path, monkeypatch, model_folder, control_folder):
     with monkeypatch.context() as patch:
         patch.setattr(memory, "_MAX_CPU_ROWS", 4)
         patch.setattr(Journal, "add", add_once)
-        assert run(*arguments)[0] and not Path("out").exists()
+        status, _, notes = run(*arguments)
+        assert status and not Path("out").exists() and "Run the same command again" in notes
     return arguments
 
 

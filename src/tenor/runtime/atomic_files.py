@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from tenor.runtime.errors import TenorError, first_line, listed
+from tenor.runtime.logging import logger
 
 _CONTROLS_FILE = re.compile(r"tenor\.json|README\.md|.*\.safetensors")
 _FINISHED_WORK = (".safetensors", ".sqlite", ".replies")
@@ -157,6 +158,8 @@ def work_folder(target: Path) -> Iterator[Path]:
         is_disposable = finished or not any(file.suffix in _FINISHED_WORK for file in folder.glob("*"))
         if is_disposable:
             shutil.rmtree(folder, ignore_errors=True)
+        else:
+            logger.info(f"The work so far is kept in {folder}. Run the same command again to resume.")
         lock.release()
         if is_disposable and os.name == "nt":
             # Windows cannot delete the lock's file while it is held.
