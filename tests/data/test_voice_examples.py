@@ -3,7 +3,7 @@ import pytest
 from tenor import TenorError, TenorWarning
 from tenor.data.documents import pieces_of
 from tenor.data.examples import read_examples
-from tenor.data.voice_examples import VoiceExample, read_voice_examples
+from tenor.data.voice_examples import VoiceExample, read_scrubbed_examples, read_voice_examples
 from tests.data.formats import WRITERS
 from tests.data.test_misreads import ASK, SYSTEM, WAIT, YES, lines, turn
 
@@ -74,6 +74,16 @@ def test_data_with_no_text_in_the_voice_is_refused(write):
     with pytest.raises(TenorError, match=r"no text column.*'id', 'story'"):
         read_voice_examples(path := write("a.csv", "id,story\n1,Once"))
     assert read_voice_examples(path, text_column="story") == [VoiceExample([], "Once")]
+
+
+def test_the_minimum_is_of_the_examples_given_so_long_as_half_outlast_the_scrubbing():
+    def examples(plain):
+        texts = [f"Happy to help with step {n}!" if n < plain else f"Order {77100 + n} has shipped." for n in range(40)]
+        return [{"text": text} for text in texts]
+
+    assert len(read_scrubbed_examples(examples(20), 40)) == 20
+    with pytest.raises(TenorError, match="Only 19 of the 40 examples can be used"):
+        read_scrubbed_examples(examples(19), 40)
 
 
 def test_unlabelled_texts_given_as_plain_data_are_pointed_to_examples(write, tmp_path):

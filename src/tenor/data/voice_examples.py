@@ -46,7 +46,10 @@ def fewest_examples(has_writer: bool) -> int:
 def read_scrubbed_examples(
     source: Any, least: int, encoding: str | None = None, **columns: str | None
 ) -> list[Rewrite]:
-    """At least `least` examples as a model is shown them: each with its request, and with no names or numbers."""
+    """The examples as a model is shown them: each with its request, and with no names or numbers.
+
+    The source must have `least`. Most real files lose a few here, so only half that many need be left.
+    """
     found = read_voice_examples(source, encoding, least=least, **columns)
     replies = [each.text for each in found]
     texts = without_private_words(replies, [prompt_text(each.messages) for each in found])
@@ -55,7 +58,11 @@ def read_scrubbed_examples(
         logger.info(f"Left out names, addresses or long numbers, mostly with their sentences, in {changed:,}.")
     pairs = zip(requests, texts, strict=True)
     rows = [Rewrite(as_chat(request or _ANY_REQUEST), "", text) for request, text in pairs if text]
-    _check_count(len(rows), least, emptied=len(found) - len(rows))
+    if 2 * len(rows) < least:
+        raise TenorError(
+            f"Only {len(rows)} of the {len(found):,} examples can be used. The others have a name, an address or a "
+            "long number in every sentence. Add examples that have none."
+        )
     return rows
 
 
@@ -81,17 +88,12 @@ def read_voice_examples(
         f"Examples read: {len(distinct):,}, of them {replies:,} with a prompt."
         + f" Left out {repeats:,} that repeat another." * bool(repeats)
     )
-    _check_count(len(distinct), least)
-    return list(distinct.values())
-
-
-def _check_count(count: int, least: int, emptied: int = 0) -> None:
-    if count < least:
+    if len(distinct) < least:
         raise TenorError(
-            f"A voice needs at least {least} examples, and Tenor found {count}."
-            + f" Another {emptied:,} have a name, an address or a long number in every sentence." * bool(emptied)
+            f"A voice needs at least {least} examples, and Tenor found {len(distinct)}."
             + f" A --writer needs only {MIN_EXAMPLES_FOR_A_WRITER}." * (least > MIN_EXAMPLES_FOR_A_WRITER)
         )
+    return list(distinct.values())
 
 
 def _examples(source: Any, roles: tuple[Role, Role], encoding: str | None) -> Iterator[VoiceExample]:
