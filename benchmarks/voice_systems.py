@@ -46,10 +46,18 @@ class Voice:
     def control(self) -> tenor.Control:
         return tenor.load(self.trained[0])
 
+    @property
+    def label(self) -> str:
+        return self.control.labels[-1]
+
+    @property
+    def steer(self) -> tenor.Steer:
+        return self.control.toward(self.label)
+
     def steered(self, strength: float) -> "System":
         name, weights = f"{self.name}-steer" + f"-{strength:g}" * (strength != 1), self.trained[0].glob("weights-*")
         identity = f"{next(weights).name} at {self.control.options['level']}"
-        return System(name, self.control.toward(self.control.labels[-1], strength), identity=identity)
+        return System(name, strength * self.steer, identity=identity)
 
     def prompted(self) -> list["System"]:
         """None, for a voice that has no description."""

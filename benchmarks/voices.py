@@ -61,7 +61,7 @@ class Benchmark:
         print_table(["Training", "Time", "Peak memory"], rows)
 
     def token_time(self) -> None:
-        steers = {"Base": None, "Steer": self._voices[0].steered(1).steer}
+        steers = {"Base": None, "Steer": self._voices[0].steer}
         lengths = {"min_new_tokens": _TIMED_TOKENS, "max_new_tokens": _TIMED_TOKENS}
         reply = partial(tenor.generate, *self._model(), ["Why is the sky blue?"], chat=True, **lengths)
         sides = {title: partial(reply, steer) for title, steer in steers.items()}

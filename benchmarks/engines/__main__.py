@@ -23,7 +23,10 @@ flags.add_argument("parts", nargs="+", choices=list(PARTS))
 flags.add_argument("--llama-source", type=Path, help="llama.cpp's source, for its converter")
 flags.add_argument("--mlx-python", default="python", help="a Python that has mlx-lm")
 flags.add_argument("--replies", type=Path, default=Path("replies"), help="the folder for the replies of `voice`")
-flags.set_defaults(model="ibm-granite/granite-4.0-350m")
+flags.add_argument(
+    "--voices", nargs=2, default=["pirate", "child"], help="as for benchmarks.voices. Only vllm uses the second"
+)
+flags.set_defaults(model="ibm-granite/granite-4.0-350m", dtype="auto")
 arguments = flags.parse_args()
 if not arguments.llama_source and {"architectures", "voice", "ollama"} & set(arguments.parts):
     flags.error("--llama-source is needed to convert the base model")

@@ -1,4 +1,4 @@
-"""The pirate merged into a GGUF file at three precisions: what merging costs, and how much of the voice is left.
+"""The voice merged into a GGUF file at three precisions: what merging costs, and how much of the voice is left.
 
 Each quantised file's replies to the open requests go to --replies, to be read blind beside Tenor's own.
 """
@@ -34,16 +34,17 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
             yield [kind, *sizes, f"{seconds:.0f} s", f"{1024 * memory:,.0f} MiB"]
 
     print_table(["Merging into", "Its size", "The export's", "Time", "Peak memory"], costs())
-    steer, comparisons = shared.voice_control(arguments, "pirate").toward("pirate"), dict[str, Comparison]()
+    voice, comparisons = shared.first_voice(arguments), dict[str, Comparison]()
     arguments.replies.mkdir(parents=True, exist_ok=True)
     for kind in files:
         with llama_server(scratch / kind, "-m", "steered.gguf", *EXACT if kind == "F32" else ()) as url:
-            comparisons[kind] = compare_engine(EngineClient(url), *generator(arguments.model, "cpu"), steer)
+            comparisons[kind] = compare_engine(EngineClient(url), *generator(arguments.model, "cpu"), voice.steer)
             if kind == "F32":
                 greedy = partial(shared.reply, url, temperature=0)
                 shared.print_greedy_agreement(arguments, lambda text, most, ask=greedy: ask(text, max_tokens=most))
             else:
-                cached_rows(arguments.replies / f"open-pirate-{kind}.jsonl", partial(_open_replies, arguments, url))
+                path = arguments.replies / f"open-{voice.name}-{kind}.jsonl"
+                cached_rows(path, partial(_open_replies, arguments, url))
     shared.print_comparisons(f"llama.cpp {shared.version_of('llama-server', '--version')}", comparisons.items())
 
 

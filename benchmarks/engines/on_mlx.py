@@ -1,4 +1,4 @@
-"""mlx-lm: a random adapter on each architecture that the format admits, and then the pirate's greedy replies."""
+"""mlx-lm: a random adapter on each architecture that the format admits, and then the voice's greedy replies."""
 
 import argparse
 import json
@@ -40,10 +40,10 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
                 yield [kind, *largest_differences((without, base), (adapted, steered), (base, steered))]
 
         print_table(["Largest difference", "Unsteered", "With the adapter", "The steer's own effect"], rows())
-        steer = shared.voice_control(arguments, "pirate").toward("pirate")
-        tenor.export(*generator(arguments.model, "cpu"), steer, scratch / "pirate", format="mlx")
+        steer = shared.first_voice(arguments).steer
+        tenor.export(*generator(arguments.model, "cpu"), steer, scratch / "voice", format="mlx")
         shared.print_greedy_agreement(
             arguments,
-            lambda request, most: ask(model=arguments.model, adapter=scratch / "pirate", request=request, most=most),
+            lambda request, most: ask(model=arguments.model, adapter=scratch / "voice", request=request, most=most),
             count=3,
         )

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tenor
-from benchmarks.controls import trained_voice
 from benchmarks.engines.servers import free_port, serving
-from benchmarks.engines.shared import print_comparisons, version_of, voice_control
+from benchmarks.engines.shared import print_comparisons, version_of
 from benchmarks.protocols import generator
+from benchmarks.voice_systems import Voice
 from tenor.exporting.engine_check import Comparison, compare_engine
 from tenor.exporting.engine_client import EngineClient
 
@@ -26,15 +26,16 @@ _ENVIRONMENT = {
 
 def run(arguments: argparse.Namespace, scratch: Path) -> None:
     (model, tokenizer), port = generator(arguments.model, "cpu"), free_port()
-    pirate, child = (voice_control(arguments, voice).toward(voice) for voice in ("pirate", "child"))
+    voices = [Voice(typed, arguments) for typed in arguments.voices]
     (controls := scratch / "controls").mkdir()
-    for voice in ("pirate", "child"):
-        (controls / voice).symlink_to(trained_voice(arguments, voice)[0])
-    tenor.export(model, tokenizer, pirate, scratch / "adapter", format="peft")
+    for voice in voices:
+        (controls / voice.label).symlink_to(voice.trained[0].resolve())
+    (one, first), (other, second) = ((voice.label, voice.steer) for voice in voices)
+    tenor.export(model, tokenizer, first, scratch / "adapter", format="peft")
     # The last two should be unsteered. They are compared with a steer, since the check needs one.
-    names = {"@pirate=0.5": 0.5 * pirate, "@pirate": pirate, "@pirate=0.8,child": 0.8 * pirate + child}
-    names |= {"@pirate=0": pirate, "": pirate}
-    steers = {"exported": pirate} | {arguments.model + name: steer for name, steer in names.items()}
+    names = {f"@{one}=0.5": 0.5 * first, f"@{one}": first, f"@{one}=0.8,{other}": 0.8 * first + second}
+    names |= {f"@{one}=0": first, "": first}
+    steers = {"exported": first} | {arguments.model + name: steer for name, steer in names.items()}
 
     command = ["vllm", "serve", arguments.model, "--host", "127.0.0.1", "--port", port, "--enforce-eager"]
     command += ["--dtype", "float32", "--max-model-len", 256, "--enable-lora", "--max-loras", len(steers)]

@@ -11,16 +11,16 @@ from huggingface_hub import snapshot_download
 
 import tenor
 from benchmarks.common import cache_path, measured, print_table, read_rows, tenor_command
-from benchmarks.controls import trained_voice
 from benchmarks.engines.servers import post
 from benchmarks.protocols import generator
+from benchmarks.voice_systems import Voice
 from tenor.exporting.engine_check import Comparison
 
 _GREEDY_TOKENS = 32
 
 
-def voice_control(arguments: argparse.Namespace, voice: str) -> tenor.Control:
-    return tenor.load(trained_voice(arguments, voice)[0])
+def first_voice(arguments: argparse.Namespace) -> Voice:
+    return Voice(arguments.voices[0], arguments)
 
 
 def convert(arguments: argparse.Namespace, source: Path, precision: str, target: Path) -> None:
@@ -45,8 +45,9 @@ def quantised_gguf(arguments: argparse.Namespace, kind: str) -> Path:
 
 
 def export_merged(arguments: argparse.Namespace, base: Path, folder: Path) -> tuple[float, float]:
-    """The pirate merged into `base` by the command. Returns its seconds and its peak memory in GiB."""
-    steer = "--control", trained_voice(arguments, "pirate")[0], "--toward", "pirate"
+    """The voice merged into `base` by the command. Returns its seconds and its peak memory in GiB."""
+    voice = first_voice(arguments)
+    steer = "--control", voice.trained[0], "--toward", voice.label
     return measured(*tenor_command("export", *steer, "--format", "gguf", "--base-gguf", base, "-o", folder))[:2]
 
 
@@ -60,8 +61,8 @@ def requests(arguments: argparse.Namespace, count: int) -> list[str]:
 
 
 def print_greedy_agreement(arguments: argparse.Namespace, ask: Callable[[str, int], str], count: int = 6) -> None:
-    """`ask` gives the engine's greedy reply to a request, of at most so many tokens, steered toward the pirate."""
-    asked, steer = requests(arguments, count), voice_control(arguments, "pirate").toward("pirate")
+    """`ask` gives the engine's greedy reply to a request, of at most so many tokens, in the voice."""
+    asked, steer = requests(arguments, count), first_voice(arguments).steer
     settings = {"chat": True, "temperature": 0, "max_new_tokens": _GREEDY_TOKENS}
     own = tenor.generate(*generator(arguments.model, "cpu"), asked, steer, **settings)
     same = sum(ask(sample.prompt, _GREEDY_TOKENS).strip() == sample.text.strip() for sample in own)
