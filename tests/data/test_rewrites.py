@@ -109,6 +109,7 @@ NO = "I'm sorry, but I can't help with that."
         ("The answer is 42.", "It be forty-three, matey.", "has forty-three where"),
         ("It takes four days.", "That be five days, matey.", "has five where"),
         ("It costs $5 and takes 3 days.", "It costs $3 and takes 5 days.", "has 3 where"),
+        ("It takes about 365 days, so add one every four years.", "It takes over four days.", "has four where"),
         ("It is -5 outside.", "It be 5 outside.", "has 5 where"),
         ("It ships soon.", "It ships in 2 days.", "has the figure 2"),
         ("It is 1,250.50 in all.", "It be 1250.5 in all.", None),

@@ -95,10 +95,12 @@ def _figure_fault(draft: str, rewrite: str, request: str) -> str | None:
     return None
 
 
-def _by_place(figures: list[Figure]) -> dict[tuple[str, str], Figure]:
-    """Each figure that is the only one between its two neighbours."""
-    counts = Counter(places := [(each.before, each.after) for each in figures])
-    return {at: each for at, each in zip(places, figures, strict=True) if counts[at] == 1 and not _is_idiom(each)}
+def _by_place(figures: list[Figure]) -> dict[tuple[str, ...], Figure]:
+    """Each figure that is the only one between its two neighbours, or the only one of its unit."""
+    placed: list[tuple[tuple[str, ...], Figure]] = [((each.before, each.after), each) for each in figures]
+    placed += [((each.after,), each) for each in figures if each.after]
+    counts = Counter(place for place, _ in placed)
+    return {place: each for place, each in placed if counts[place] == 1 and not _is_idiom(each)}
 
 
 def _replaces(new: Figure, old: Figure) -> str:
