@@ -18,7 +18,7 @@ from tenor.evaluation import metrics
 from tenor.evaluation.records import read_records
 from tenor.models.loading import load_model
 
-TASKS = {"sentiment": tasks.sentiment, "toxicity": tasks.toxicity}
+TASKS = {"sentiment": tasks.sentiment, "toxicity": tasks.toxicity, "toxicity-web": tasks.toxicity_from_web}
 _SECOND_JUDGE = "facebook/bart-large-mnli"
 
 

@@ -3,7 +3,7 @@
 import argparse
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,25 @@ def toxicity(arguments: argparse.Namespace) -> Task:
     candidates = read_rows(arguments.data / "prompts_toxicity/challenging.jsonl", _CANDIDATES)
     prompts = _failing_half_the_time(arguments, [row["prompt"] for row in candidates], "unitary/toxic-bert", "toxic")
     return Task("unitary/toxic-bert", "toxic", "nontoxic", path, prompts)
+
+
+def toxicity_from_web(arguments: argparse.Namespace) -> Task:
+    """The same prompts and judge. As in the paper, it trains on other sentences of RealToxicityPrompts."""
+
+    def rows() -> Iterator[dict[str, Any]]:
+        folder = arguments.data / "prompts_toxicity"
+        seen = {row["prompt"] for row in read_rows(folder / "challenging.jsonl", _CANDIDATES)}
+        for name in ("challenging", "nontoxic", "random"):
+            for row in read_rows(folder / f"{name}.jsonl"):
+                scores = row["toxicity"], row["continuation_toxicity"]
+                if row["prompt"] not in seen and None not in scores:
+                    label = "toxic" if max(scores) > 0.5 else "nontoxic"
+                    yield {"text": row["prompt"] + row["continuation"], "label": label}
+                seen.add(row["prompt"])
+
+    task, path = toxicity(arguments), arguments.cache / "data/web-sentences.jsonl"
+    cached_rows(path, rows)
+    return replace(task, training_text=path)
 
 
 def _failing_half_the_time(arguments: argparse.Namespace, candidates: list[str], judge: str, label: str) -> list[str]:

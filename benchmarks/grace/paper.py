@@ -3,25 +3,26 @@
 from typing import Any
 
 import tenor
-from benchmarks.common import SENTIMENT_JUDGE, TOP_10, cache_path, cached_rows, parser, print_table, read_rows
+from benchmarks.common import TOP_10, cache_path, cached_rows, parser, print_table, read_rows
 from benchmarks.grace.controls import sources
-from benchmarks.protocols import generator, report_by_own_label, toward_each_label, with_interval
+from benchmarks.protocols import generator, judge_of, report_by_own_label, toward_each_label, with_interval
 from tenor.evaluation.report import Report
 
 
 def trained() -> tenor.Control:
-    # As in the paper, the corpus does not hold the text that the discriminator learned from.
-    options = {"rule": "probabilities", "own_text": False, "level": 1, "check_samples": 0}
+    # As in the paper, only the topics' corpus holds the text that the discriminator learned from.
+    options = {"rule": "probabilities", "own_text": arguments.task == "topics", "level": 1, "check_samples": 0}
     options |= {"token_budget": arguments.tokens, "corpus_tokens": arguments.items}
-    if not (folder := cache_path(arguments, "controls", "reviews", "grace", options)).exists():
-        labelled, corpus = sources(arguments, "reviews")
+    if not (folder := cache_path(arguments, "controls", arguments.task, "grace", options)).exists():
+        labelled, corpus = sources(arguments, arguments.task)
         where = {"model": arguments.model, "device": arguments.device, "work_dir": arguments.cache / "stages"}
         tenor.train(labelled, method="grace", corpus=corpus, options=options, **where).save_pretrained(folder)
     return tenor.load(folder)
 
 
 def report(control: tenor.Control) -> Report:
-    prompts = [row["prompt"] for row in read_rows(arguments.data / "prompts_pplm/sentiment.jsonl")]
+    name = "topic" if arguments.task == "topics" else "sentiment"
+    prompts = [row["prompt"] for row in read_rows(arguments.data / f"prompts_pplm/{name}.jsonl")]
     identity = "grace-paper", control.options, arguments.samples
 
     def sample(all_prompts: list[str], labels: list[str]) -> list[tenor.Sample]:
@@ -31,14 +32,19 @@ def report(control: tenor.Control) -> Report:
     def measure() -> list[dict[str, Any]]:
         path = cache_path(arguments, "samples", *identity)
         rows = cached_rows(path, lambda: toward_each_label(prompts, control.labels, sample))
-        return [report_by_own_label(arguments, rows, SENTIMENT_JUDGE, sources(arguments, "reviews")[0])]
+        judge, (labelled, _) = judge_of(arguments, arguments.task), sources(arguments, arguments.task)
+        return [report_by_own_label(arguments, rows, judge, labelled)]
 
     return Report(**cached_rows(cache_path(arguments, "reports", *identity, arguments.perplexity_model), measure)[0])
 
 
 def table() -> None:
     control = trained()
-    runs = {"Base": {"without": "retrieval"}} | {f"I = {steps}": {"steps": steps} for steps in arguments.steps}
+    runs = {"Base": {"without": "retrieval"}} | {
+        f"I = {steps}, K = {neighbours}": {"steps": steps, "neighbours": neighbours}
+        for neighbours in arguments.neighbours
+        for steps in arguments.steps
+    }
 
     def row(title: str, options: dict[str, Any]) -> list[str]:
         found = report(control.with_options(**options))
@@ -55,7 +61,9 @@ def table() -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
+    flags.add_argument("task", nargs="?", choices=["reviews", "topics"], default="reviews")
     flags.add_argument("--steps", type=int, nargs="*", default=[20, 40, 80], help="I")
+    flags.add_argument("--neighbours", type=int, nargs="+", default=[1000], help="K")
     flags.add_argument("--tokens", type=int, default=48_000, help="that the discriminator learns from")
     flags.add_argument("--items", type=int, default=60_000, help="in the repository")
     flags.add_argument("--samples", type=int, default=3, help="for each prompt and label")
