@@ -17,7 +17,7 @@ from tenor.training.writing.writers import LocalWriter, Task, Writer
 HasVoice = Callable[[Sequence[Rewrite]], Sequence[bool]]
 TRIAL_DRAFTS = 16
 WRITER_ADVICE = (
-    "Name a larger model with --writer MODEL, or a hosted one with --writer URL --writer-model NAME. Or run "
+    "Name a much larger model with --writer MODEL, or a hosted one with --writer URL --writer-model NAME. Or run "
     "`tenor drafts`, fill in the rewrites yourself, and train with --rewrites."
 )
 
