@@ -302,7 +302,10 @@ def test_a_model_with_no_chat_template_learns_from_its_text_under_the_descriptio
         ({"rewrites": tiny.rewrites(), "writer": "any/model"}, "--writer has no use"),
         ({"rewrites": tiny.rewrites(), "examples": TRANSCRIPTS}, "Give only one of them"),
         ({"examples": TRANSCRIPTS[:5]}, "at least 40 examples, and Tenor found 10. A --writer needs only 3"),
-        ({"examples": [{"text": f"Ring {n}."} for n in range(100, 150)]}, "Only 0 of the 50 .* a long number"),
+        (
+            {"examples": [{"text": f"Ring {n}."} for n in range(100, 150)]},
+            "Only 0 of the 50 examples can be used. The others have a name, an address or",
+        ),
         ({"examples": TRANSCRIPTS, "label": " "}, "Name the voice"),
         ({"examples": TRANSCRIPTS, "keep_rewrites": "kept.doc"}, "what kind of file"),
         ({"describe": PIRATE, "writer_model": "big"}, "Give that URL with --writer"),
