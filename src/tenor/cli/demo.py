@@ -18,9 +18,8 @@ from tenor.runtime.logging import logger
 
 _CHAT_MODEL, _PLAIN_MODEL = "ibm-granite/granite-4.0-350m", "distilbert/distilgpt2"
 _PRESET = "pirate"
-# Over half of the preset's own budget, and no closing check, so that the demo ends sooner. With fewer steps the voice
-# is fainter, so the level is higher.
-_OPTIONS: dict[str, Any] = {"token_budget": 30_000, "plain_questions": 300, "check_samples": 0, "level": 1.15}
+# No closing check, so that the demo ends sooner. It keeps the preset's budget: on less, the voice sometimes loops.
+_OPTIONS: dict[str, Any] = {"check_samples": 0}
 _REQUESTS = [
     "How do I keep houseplants alive?",
     "A box holds 12 eggs. How many are in 7 boxes?",
